@@ -1,0 +1,66 @@
+"""Learn an optimization algorithm for your class of problems, and certify it.
+
+Names are imported on first use, so that the command line can answer `--help` without loading torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import algorithms, bounds, claims, guides, objectives, penalties, plot, problems, stop
+    from .algorithm import Algorithm, Examples, Fixed, module_prior
+    from .api.certify import certify
+    from .api.learn import learn
+    from .api.sample import sample
+    from .certificates.certificate import Certificate, Claim
+    from .learning.deployment import Deploy
+    from .oracle import Oracle
+    from .problem import Problem
+    from .process import events, functionals
+    from .process.events import event
+    from .process.functionals import functional
+    from .process.model import model
+    from .process.runs import Runs
+    from .rows import Rows
+    from .solution import Solution
+    from .solver import Solver
+    from .storage.files import load
+
+_HOMES = {
+    "": "algorithms bounds claims guides objectives penalties plot problems stop",
+    ".algorithm": "Algorithm Examples Fixed module_prior",
+    ".api.certify": "certify",
+    ".api.learn": "learn",
+    ".api.sample": "sample",
+    ".certificates.certificate": "Certificate Claim",
+    ".learning.deployment": "Deploy",
+    ".oracle": "Oracle",
+    ".problem": "Problem",
+    ".process": "events functionals",
+    ".process.events": "event",
+    ".process.functionals": "functional",
+    ".process.model": "model",
+    ".process.runs": "Runs",
+    ".rows": "Rows",
+    ".solution": "Solution",
+    ".solver": "Solver",
+    ".storage.files": "load",
+}
+
+__all__ = [
+    "Algorithm", "Certificate", "Claim", "Deploy", "Examples", "Fixed", "Oracle", "Problem", "Rows", "Runs", "Solution",
+    "Solver", "algorithms", "bounds", "certify", "claims", "event", "events", "functional", "functionals", "guides",
+    "learn", "load", "model", "module_prior", "objectives", "penalties", "plot", "problems", "sample", "stop",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names.split():
+            module = import_module(__name__ + home)
+            return import_module(f"{module.__name__}.{name}") if hasattr(module, "__path__") else getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

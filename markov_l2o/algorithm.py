@@ -1,0 +1,148 @@
+"""The interface that every algorithm, classical or learned, is written on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from .oracle import Oracle
+from .problem import Problem
+
+Alpha = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Prior problems, as `Algorithm.calibrate` sees them.
+
+    `start` and `end` have one row for each problem: its x_0, and where the algorithm as it stands stopped.
+    `gradients(points)` maps points of shape (problems, k, d) to the gradients there, for the first so many problems.
+    """
+
+    start: Tensor
+    end: Tensor
+    gradients: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The data that an algorithm was learned from, which therefore cannot certify it."""
+
+    seeds: frozenset[int] = frozenset()
+    instances: frozenset[int] = frozenset()
+
+    def __or__(self, other: "Seen") -> "Seen":
+        return Seen(self.seeds | other.seeds, self.instances | other.instances)
+
+
+class Algorithm(ABC):
+    """A Markov kernel x_{t+1} = 𝒜(α, θ, x_t, η_{t+1}), written for one instance.
+
+    The state is a NamedTuple of tensors with a field `x`. `init` and `step` are pure: they change nothing in place
+    and take all their randomness from η.
+    """
+
+    def prior(self, problem: Problem) -> Alpha:
+        """A Pyro program: the law of the parameters α, as a dict. Leave it out if nothing is learned."""
+        return {}
+
+    def noise(self, problem: Problem, x: Tensor) -> Any:
+        """A Pyro program: the law of one step's η. `x` gives only the shape. Leave it out if there is no noise."""
+        return None
+
+    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        """Entries of α that are measured on prior problems, such as a curvature. They replace those of `prior`."""
+        return {}
+
+    @abstractmethod
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Any:
+        """The state at the flat start x."""
+
+    @abstractmethod
+    def step(self, alpha: Alpha, oracle: Oracle, state: Any, eta: Any) -> Any:
+        """The next state."""
+
+    def label(self) -> str:
+        """What certificates and plots call this algorithm."""
+        return type(self).__name__
+
+    def seen(self) -> Seen:
+        """The data behind this algorithm and behind any algorithm or solver that it holds as an attribute."""
+        total = Seen()
+        for value in getattr(self, "__dict__", {}).values():
+            part = getattr(value, "deployed", value)
+            if isinstance(part, Algorithm):
+                total |= part.seen()
+        return total
+
+
+class Deploys(Protocol):
+    """A solver, as far as the verbs are concerned."""
+
+    @property
+    def deployed(self) -> Algorithm: ...
+
+
+def as_algorithm(candidate: Algorithm | Deploys) -> Algorithm:
+    algorithm = getattr(candidate, "deployed", candidate)
+    if not isinstance(algorithm, Algorithm):
+        raise ValueError(f"expected a solver or an instance of ml.Algorithm, such as LBFGS(), not {candidate!r}")
+    return algorithm
+
+
+class Wrapper(Algorithm):
+    """An algorithm that behaves like `inner` in all that it does not override."""
+
+    inner: Algorithm
+
+    def prior(self, problem: Problem) -> Alpha:
+        return self.inner.prior(problem)
+
+    def noise(self, problem: Problem, x: Tensor) -> Any:
+        return self.inner.noise(problem, x)
+
+    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        return self.inner.calibrate(problem, examples)
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Any:
+        return self.inner.init(alpha, oracle, x)
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: Any, eta: Any) -> Any:
+        return self.inner.step(alpha, oracle, state, eta)
+
+    def label(self) -> str:
+        return self.inner.label()
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed(Wrapper):
+    """`inner` with its parameters held at `alpha`."""
+
+    inner: Algorithm
+    alpha: Alpha
+    data: Seen = Seen()  # noqa: RUF009
+
+    def prior(self, problem: Problem) -> Alpha:
+        return self.alpha
+
+    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        return {}
+
+    def seen(self) -> Seen:
+        return self.data | super().seen()
+
+
+def module_prior(module: torch.nn.Module, scale: float = 0.1, name: str = "module") -> dict[str, Tensor]:
+    """A Pyro program: the weights of `module`, normal with deviation `scale` around their present values.
+
+    Return it from `prior`, alone or as an entry, and apply it with `torch.func.functional_call(module, weights, x)`.
+    """
+    return {
+        key: pyro.sample(f"{name}.{key}", dist.Normal(weight.detach(), scale).to_event(weight.dim()))
+        for key, weight in module.named_parameters()
+    }

@@ -1,0 +1,133 @@
+"""Bases in which a learned preconditioner is diagonal, and the curvature that prior problems show in each."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import scipy.fft
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..algorithm import Alpha, Examples
+from ..errors import MistakeError
+from ..problem import Problem
+
+DENSE_LIMIT = 2000
+"""The largest dimension for a dense preconditioner. Its memory grows as d², and the time to fit it as d³."""
+
+
+def require_dense(problem: Problem) -> None:
+    if (d := problem.dimension) > DENSE_LIMIT:
+        raise MistakeError(
+            f"a dense {d:,} × {d:,} matrix ({8e-9 * d * d:,.2f} GB each) is above the limit of {DENSE_LIMIT:,} "
+            "dimensions; use a Diagonal() or Cosine() basis, or let ml.learn choose"
+        )
+
+
+@dataclass(frozen=True)
+class Basis(ABC):
+    """An orthonormal basis. Its entries of α are `curvature`, one number for each direction, and `calibrated`."""
+
+    def fits(self, problem: Problem) -> bool:
+        return True
+
+    @abstractmethod
+    def coefficients(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
+        """The coordinates of `vector`, along its last axis."""
+
+    @abstractmethod
+    def vector(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
+        """The inverse of `coefficients`."""
+
+    def uncalibrated(self, problem: Problem) -> Alpha:
+        return {"curvature": torch.ones(problem.dimension), "calibrated": torch.tensor(False)}
+
+    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        """The root mean square response of the gradient to random signs in every direction at once."""
+        count = min(len(examples.end), max(4, 2**17 // problem.dimension))
+        probes = torch.randint(2, (count, 16, problem.dimension)).to(problem.dtype) * 2 - 1
+        responses = self.coefficients({}, problem, _responses(examples, self.vector({}, problem, probes)))
+        return _entries(responses.square().mean(1).sqrt().mean(0))
+
+
+def _responses(examples: Examples, directions: Tensor) -> Tensor:
+    """Hessian times directions near each problem's solution, from differences of gradients, on a common scale."""
+    start, end = examples.start[: len(directions), None], examples.end[: len(directions), None]
+    size = (end - start).square().mean().sqrt() + 1e-3 * end.square().mean().sqrt()
+    h = torch.finfo(end.dtype).eps ** (1 / 4) * (size if size > 0 else 1.0)
+    responses = (examples.gradients(end + h * directions) - examples.gradients(end)) / h
+    norms = responses.flatten(1).norm(dim=1)
+    usable = norms.isfinite() & (norms > 0)
+    if not usable.any():
+        return directions
+    return responses[usable] * (norms[usable].median() / norms[usable])[:, None, None]
+
+
+def _entries(curvature: Tensor) -> Alpha:
+    floor = 1e4 * torch.finfo(curvature.dtype).eps * curvature.max()
+    return {"curvature": curvature.clamp_min(floor), "calibrated": torch.tensor(True)}
+
+
+class Diagonal(Basis):
+    """The coordinates themselves."""
+
+    def coefficients(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
+        return vector
+
+    def vector(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
+        return coefficients
+
+
+class Cosine(Basis):
+    """Cosines along the last one or two axes of x, which suit signals and images."""
+
+    def fits(self, problem: Problem) -> bool:
+        shape = problem.shapes
+        return not isinstance(shape, dict) and len(shape) > 0 and 8 <= min(shape[-2:]) <= max(shape[-2:]) <= 4096
+
+    def coefficients(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
+        return self._transform(problem, vector, inverse=False)
+
+    def vector(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
+        return self._transform(problem, coefficients, inverse=True)
+
+    def _transform(self, problem: Problem, flat: Tensor, inverse: bool) -> Tensor:
+        if not self.fits(problem):
+            raise MistakeError("the cosine basis needs a start that is one tensor, with sides between 8 and 4,096")
+        image = problem.unflatten(flat)
+        for _ in range(axes := min(len(problem.shapes), 2)):
+            matrix = torch.from_numpy(_cosines(image.shape[-1])).to(flat.dtype)
+            image = image @ (matrix.T if inverse else matrix)
+            image = image.mT if axes == 2 else image
+        return image.reshape(flat.shape)
+
+
+@lru_cache(maxsize=4)
+def _cosines(size: int) -> NDArray[np.float64]:
+    return scipy.fft.dct(np.eye(size), norm="ortho")
+
+
+class Dense(Basis):
+    """The eigenvectors of the mean Hessian, which are the entry `basis` of α."""
+
+    def fits(self, problem: Problem) -> bool:
+        return problem.dimension <= DENSE_LIMIT
+
+    def coefficients(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
+        return vector @ alpha["basis"]
+
+    def vector(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
+        return coefficients @ alpha["basis"].T
+
+    def uncalibrated(self, problem: Problem) -> Alpha:
+        require_dense(problem)
+        return super().uncalibrated(problem) | {"basis": torch.eye(problem.dimension)}
+
+    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        d = problem.dimension
+        count = min(len(examples.end), max(2, 2**23 // d**2))
+        hessian = _responses(examples, torch.eye(d, dtype=problem.dtype).expand(count, d, d)).mean(0)
+        values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
+        return _entries(values.abs()) | {"basis": vectors.contiguous()}

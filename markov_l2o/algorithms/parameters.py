@@ -1,0 +1,27 @@
+"""Pieces that the learned algorithms' priors share."""
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..algorithm import Algorithm, Alpha
+from ..errors import MistakeError
+from ..problem import Problem
+
+
+def normal(name: str, centre: Tensor | float, spread: float, *shape: int) -> Tensor:
+    """A Pyro site of independent normal numbers."""
+    location = torch.as_tensor(centre, dtype=torch.float64)
+    return pyro.sample(name, dist.Normal(location.expand(shape or location.shape), spread).to_event())
+
+
+def require_smooth(algorithm: Algorithm, problem: Problem) -> None:
+    if problem.penalty is not None:
+        raise MistakeError(f"{algorithm.label()} cannot handle a penalty; use FISTA, or let ml.learn choose")
+
+
+def preconditioner(alpha: Alpha) -> Tensor:
+    """(curvature + damping)^(−power) for each direction, relative to the largest curvature, which sets the units."""
+    top = alpha["curvature"].max()
+    return (-alpha["power"] * (alpha["curvature"] / top + alpha["damping"].exp()).log()).exp() / top

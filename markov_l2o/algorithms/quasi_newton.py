@@ -1,0 +1,125 @@
+"""The learned algorithm for smooth losses."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..algorithm import Algorithm, Alpha, Examples
+from ..oracle import Oracle, slack
+from ..problem import Problem
+from .bases import Basis, Diagonal
+from .parameters import normal, preconditioner, require_smooth
+from .secants import Secants, dot
+from .trials import Trial, keep_better
+
+_FEATURES, _HIDDEN = 8, 16
+
+
+class State(NamedTuple):
+    """x is the best point so far. Steps start at `anchor`. `gradient`, `direction` and `secants` are in the basis."""
+
+    x: Tensor
+    anchor: Tensor
+    loss: Tensor
+    gradient: Tensor
+    direction: Tensor
+    secants: Secants
+    scale: Tensor
+    trust: Tensor
+    noise: Tensor
+    age: Tensor
+
+
+@dataclass(frozen=True)
+class QuasiNewton(Algorithm):
+    """L-BFGS whose initial matrix is a learned preconditioner, diagonal in `basis`, with one gradient call a step.
+
+    A small network scales each step from features that do not depend on the loss's units. A trial point that raises
+    the loss is rejected. Where the loss proves quadratic along a step, the next one starts from the exact minimum on
+    that line at no cost, so that on a quadratic this is preconditioned conjugate gradients. `memory` defaults to 16
+    pairs, or 6 above 1,024 dimensions.
+    """
+
+    basis: Basis = field(default_factory=Diagonal)
+    memory: int | None = None
+
+    def prior(self, problem: Problem) -> Alpha:
+        require_smooth(self, problem)
+        hidden = torch.arange(_HIDDEN * _FEATURES).double().square().sin().reshape(_HIDDEN, _FEATURES) / 2
+        return self.basis.uncalibrated(problem) | {
+            "damping": normal("damping", -10.0, 4.0),
+            "power": normal("power", 1.0, 0.15),
+            "first": normal("first", 0.0, 1.0),
+            "stride": normal("stride", 0.0, 0.15),
+            "boost": normal("boost", 0.0, 0.5),
+            "late": normal("late", torch.tensor([0.0, 0.0]), 0.4),
+            "blend": normal("blend", 0.2, 0.25),
+            "quadratic": normal("quadratic", -5.0, 2.0),
+            "weights": normal("weights", 0.0, 1.0, problem.dimension),
+            "hidden": normal("hidden", hidden, 0.1),
+            "output": normal("output", 0.0, 0.01, 2, _HIDDEN),
+        }
+
+    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        return self.basis.calibrate(problem, examples)
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
+        gradient, loss = self.basis.coefficients(alpha, oracle.problem, oracle.gradient(x)), oracle.loss(x)
+        scale = alpha["first"].exp() * torch.where(alpha["calibrated"], 1.0, 1 / gradient.norm())
+        secants, one = Secants.empty(self.memory or (16 if len(x) <= 1024 else 6), x), torch.ones_like(loss)
+        return State(x, x, loss, gradient, -scale * _metric(alpha) * gradient, secants, scale, one, slack(loss), one)
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: None) -> State:
+        s, metric = state.direction, _metric(alpha)
+        move = self.basis.vector(alpha, oracle.problem, s)
+        point = state.anchor + move
+        y = self.basis.coefficients(alpha, oracle.problem, oracle.gradient(point)) - state.gradient
+        trial = Trial.of(state.gradient, s, y, oracle.loss(point) - state.loss, state.noise + slack(state.loss))
+        y, slope, sy = trial.y, trial.slope, trial.sy
+
+        misfit = (trial.change - slope - sy / 2).abs()
+        quadratic = trial.finite & (misfit < alpha["quadratic"].exp() * torch.minimum(sy, -slope)) & (sy > -0.1 * slope)
+        accepted = quadratic | trial.descends
+        length = torch.where(quadratic, -slope / sy.where(quadratic, 1.0), accepted.to(s.dtype))
+        gradient = state.gradient + length * y
+
+        yy, ss = dot(y, metric * y), dot(s, s / metric)
+        usable = trial.finite & (sy > 1e-8 * (yy * ss).sqrt()) & (accepted | (trial.change < -100 * slope))
+        short, long = (a.where(usable, 1.0) / b.where(usable, 1.0) for a, b in ((sy, yy), (ss, sy)))
+        scale = torch.where(usable, short * (long / short) ** alpha["blend"], state.scale)
+        trust = torch.where(
+            accepted, torch.where(usable, 1.0, 3 * state.trust), state.trust * trial.shrink.where(~usable, 0.7)
+        )
+
+        progress = dot(gradient, metric * gradient) / dot(state.gradient, metric * state.gradient)
+        ratios = torch.stack([trial.change, sy]) / -slope
+        logs = torch.stack([(long / short).sqrt(), progress.sqrt(), state.trust]).log()
+        flags = torch.stack([accepted.to(s.dtype), 2 / state.age, torch.ones_like(sy)])
+        stride, boost = _control(alpha, torch.cat([ratios.asinh(), logs, flags]), state.age)
+
+        secants = state.secants.pushed(s, y, usable)
+        return State(
+            keep_better(oracle, point, state.x, trial.finite, state.noise)[0],
+            state.anchor + length * move,
+            torch.where(accepted, oracle.loss(point) - (1 - length) ** 2 * sy / 2, state.loss),
+            gradient,
+            -trust * stride * secants.solve(gradient, scale * boost * metric),
+            secants,
+            scale,
+            trust,
+            state.noise,
+            state.age + 1,
+        )
+
+
+def _metric(alpha: Alpha) -> Tensor:
+    return alpha["weights"].exp() * preconditioner(alpha)
+
+
+def _control(alpha: Alpha, features: Tensor, age: Tensor) -> Tensor:
+    """Factors for the whole step and for the initial matrix. `late` lets long runs differ from short ones."""
+    features = features.detach().nan_to_num(0, 0, 0).clamp(-4, 4)
+    output = dot(alpha["output"], dot(alpha["hidden"], features).tanh())
+    return (output + torch.stack([alpha["stride"], alpha["boost"]]) + alpha["late"] / (1 + (15 / age) ** 2)).exp()

@@ -1,0 +1,63 @@
+"""`ml.certify`."""
+
+import dataclasses
+from concurrent.futures import Executor
+
+import torch
+
+from ..algorithm import Algorithm, Deploys, as_algorithm
+from ..certificates.certificate import Certificate
+from ..certificates.comparison import SpeedUp
+from ..certificates.data_split import split
+from ..certificates.issuing import Claims, Inquiry, as_questions
+from ..certificates.questions import ConvergenceConditions, Question
+from ..certificates.routes import Fresh
+from ..problem import Problem
+from ..process.blocks import run_all
+from ..process.kernel import Kernel
+from ..progress import Report, reporting
+
+_PILOT = 64
+
+
+def certify(
+    problem: Problem,
+    algorithm: Algorithm | Deploys,
+    n: int | None = None,
+    *,
+    delta: float = 0.05,
+    seed: int = 0,
+    claims: Claims = None,
+    baseline: Algorithm | Deploys | None = None,
+    executor: Executor | None = None,
+    device: str | torch.device = "cpu",
+    progress: bool | Report = False,
+) -> Certificate:
+    """Certify a fixed algorithm on n problems that it has not seen. The claims hold together with probability 1 − δ.
+
+    n defaults to 1,000 fresh draws, or to all of the problem's own instances. An algorithm with a prior, such as
+    `solver.posterior`, gets a fresh α for each problem. `baseline` adds the claim `speed_up`.
+    """
+    fixed, questions = as_algorithm(algorithm), as_questions(claims)
+    seen = fixed.seen()
+    if baseline is not None:
+        questions["speed_up"] = SpeedUp(as_algorithm(baseline))
+        seen |= as_algorithm(baseline).seen()
+    inquiry = Inquiry({name: _with_known_constants(q, algorithm, problem) for name, q in questions.items()}, delta)
+    wants_pilot = callable(problem.theta) and any(question.wants_pilot for question in inquiry.questions.values())
+    data = split(problem, _PILOT if wants_pilot else 0, n, seed, "certify", seen)
+    kernel = Kernel(problem, fixed, device=device)
+    pilot = data.prior and run_all(kernel, data.prior, inquiry.keep, executor)
+    inquiry = inquiry.fixed(kernel, Fresh(), data.n, pilot)
+    with reporting(progress) as report:
+        found = inquiry.measure(kernel, data, executor, report)
+    return inquiry.certificate(found, kernel.setting, Fresh(), data, seed)
+
+
+def _with_known_constants(question: Question, solver: object, problem: Problem) -> Question:
+    """Held-out instances are too precious for a pilot, so a solver's own a, b and R are used again."""
+    earlier = getattr(solver, "certificate", {}).get(question.name)
+    if callable(problem.theta) or earlier is None or not isinstance(question, ConvergenceConditions):
+        return question
+    known = {name: earlier.details.get(name) for name in ("a", "b", "radius") if getattr(question, name) is None}
+    return dataclasses.replace(question, **known)

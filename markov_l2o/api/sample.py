@@ -1,0 +1,52 @@
+"""`ml.sample`."""
+
+from collections.abc import Collection
+from concurrent.futures import Executor
+from functools import partial
+
+import numpy as np
+import torch
+
+from .. import instances, trees
+from ..algorithm import Algorithm, Deploys, as_algorithm
+from ..certificates.data_split import MAX_PROBLEMS
+from ..errors import whole_number
+from ..isolation import derive
+from ..problem import Problem
+from ..process.blocks import Problems, run_all
+from ..process.kernel import Kernel
+from ..process.runs import KEEPABLE, Runs
+from ..progress import Report, reporting
+
+KEEP = ("loss", "residual", "theta", "x")
+
+
+def sample(
+    problem: Problem,
+    algorithm: Algorithm | Deploys,
+    n: int | None = None,
+    *,
+    seed: int = 0,
+    keep: Collection[str] = KEEP,
+    executor: Executor | None = None,
+    device: str | torch.device = "cpu",
+    progress: bool | Report = False,
+) -> Runs:
+    """Run `algorithm` on n problems, each with its own noise and, if the algorithm has a prior, its own α.
+
+    Algorithms that are given one seed meet the same problems. n defaults to 1,000, or to all of the problem's own
+    instances in their order; any other number of those is drawn at random. `keep` chooses among the curves "loss",
+    "residual" and "iterates", and "theta", "alpha" and the last "x". Functionals and events need none of them.
+    """
+    keep = {keep} if isinstance(keep, str) else set(keep)
+    if not keep <= set(KEEPABLE):
+        raise ValueError(f"keep can hold {list(KEEPABLE)}, but not {sorted(keep - set(KEEPABLE))}")
+    root = derive("sample", whole_number("seed", seed, 0))
+    total = None if callable(problem.theta) else instances.count(problem.theta)
+    n = whole_number("n", (total or 1000) if n is None else n, 1, MAX_PROBLEMS)
+    kernel = Kernel(problem, as_algorithm(algorithm), device=device)
+    data = None if total is None else problem.theta
+    if total is not None and n != total:
+        data = trees.take(data, np.random.default_rng(root).choice(total, n, replace=n > total))
+    with reporting(progress) as report:
+        return run_all(kernel, Problems(problem, n, root, data), keep, executor, partial(report, "Sampling"))

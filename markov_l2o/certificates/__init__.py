@@ -1,0 +1,1 @@
+"""Claims, the δ budget, and the routes from runs to a certificate."""

@@ -1,0 +1,60 @@
+"""Keeping the problems that certify apart from those that shaped the algorithm."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import instances, trees
+from ..algorithm import Seen
+from ..errors import whole_number
+from ..isolation import derive
+from ..problem import Problem
+from ..process.blocks import Problems
+from ..process.memory import require_memory
+
+MAX_PROBLEMS = 100_000_000
+LEAST_INSTANCES = 10
+
+
+class Split(NamedTuple):
+    """`distinct` marks the certification instances that count as new, or is None if all do."""
+
+    prior: Problems | None
+    test: Problems
+    distinct: NDArray[np.bool_] | None
+    used: Seen
+
+    @property
+    def n(self) -> int:
+        return self.test.n if self.distinct is None else int(self.distinct.sum())
+
+
+def split(problem: Problem, n_prior: int, n: int | None, seed: int, purpose: str, seen: Seen) -> Split:
+    """Prior and certification problems. Neither repeats a stream of draws that is `seen` or has another purpose."""
+    n_prior = whole_number("n_prior", n_prior, 0, MAX_PROBLEMS)
+    n = None if n is None else whole_number("n", n, 1, MAX_PROBLEMS)
+    require_memory(12 * (n or 0), f"a certificate on {n or 0:,} problems", "use a smaller n")
+    root = derive(purpose, whole_number("seed", seed, 0), *sorted(seen.seeds))
+    seeds = derive(root, "prior"), derive(root, "test")
+    if callable(problem.theta):
+        prior = Problems(problem, n_prior, seeds[0]) if n_prior else None
+        return Split(prior, Problems(problem, n or 1000, seeds[1]), None, Seen(frozenset([root])))
+
+    total = instances.count(problem.theta)
+    if n_prior + (n or 1) > total:
+        wanted = f"n_prior = {n_prior:,} and n = {n:,} need" if n else f"n_prior = {n_prior:,} and the certificate need"
+        raise ValueError(f"there are only {total:,} instances, but {wanted} more; lower them or add instances")
+    order = np.random.default_rng(root).permutation(total)[: n_prior + (n or total)]  # The file may be sorted.
+    digests = instances.digests(problem.theta)[order]
+    new = np.zeros(len(order), dtype=bool)
+    new[np.unique(digests, return_index=True)[1]] = True
+    new = (new & ~np.isin(digests, np.array(list(seen.instances), dtype=np.int64)))[n_prior:]
+    if new.sum() < LEAST_INSTANCES:
+        raise ValueError(
+            f"too few instances: {new.sum()} of the {total:,} can certify, but at least {LEAST_INSTANCES} must; duplicates "
+            "and instances that learning used do not count, so add new, held-out ones"
+        )
+    prior = Problems.given(problem, trees.take(problem.theta, order[:n_prior]), seeds[0]) if n_prior else None
+    test = Problems.given(problem, trees.take(problem.theta, order[n_prior:]), seeds[1])
+    return Split(prior, test, None if new.all() else new, Seen(frozenset([root]), frozenset(digests.tolist())))

@@ -1,0 +1,176 @@
+"""From questions and problems to a certificate."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .. import instances
+from ..bounds.numerics import Array, confidence_cost
+from ..problem import Problem
+from ..process import events, functionals
+from ..process.blocks import Block, map_blocks, run_block
+from ..process.kernel import Kernel
+from ..process.runs import Runs, Setting
+from ..progress import Report
+from .budgets import Band
+from .certificate import Certificate
+from .data_split import Split
+from .questions import ConvergenceConditions, Mean, Plan, Question, Share
+from .routes import Evidence, Route
+
+Askable = Question | functionals.Functional | events.Event | str
+Claims = Iterable[Askable] | Mapping[str, Askable] | Askable | None
+
+NAMED: dict[str, Question] = {
+    question.name: question
+    for question in (
+        Mean(functionals.stopping_time),
+        Share(events.solved),
+        Mean(functionals.rate),
+        ConvergenceConditions(),
+        Mean(functionals.oracle_calls),
+        Band(),
+    )
+}
+DEFAULT = ("stopping_time", "solved", "rate", "convergence_conditions")
+
+
+def as_question(claim: Askable) -> Question:
+    if isinstance(claim, functionals.Functional):
+        return Mean(claim)
+    if isinstance(claim, events.Event):
+        return Share(claim)
+    if isinstance(claim, str) and claim in NAMED:
+        return NAMED[claim]
+    if not isinstance(claim, Question):
+        raise ValueError(
+            f"{claim!r} is not a claim; give a functional, an event, one of ml.claims, or one of {list(NAMED)}"
+        )
+    return claim
+
+
+def as_questions(claims: Claims) -> dict[str, Question]:
+    if isinstance(claims, Mapping):
+        named = [(name, as_question(claim)) for name, claim in claims.items()]
+    else:
+        listed = DEFAULT if claims is None else [claims] if isinstance(claims, Askable) else claims
+        named = [(question.name, question) for question in map(as_question, listed)]
+    if not named or len(dict(named)) < len(named):
+        raise ValueError("claims must not be empty or share a name; a dict gives each its own")
+    return dict(named)
+
+
+class Measurements(NamedTuple):
+    """Each question's values, and what is needed to explain failures."""
+
+    values: dict[str, Array]
+    solved: int
+    least_residual: float
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """Questions that share δ equally."""
+
+    questions: dict[str, Question]
+    delta: float
+
+    def __post_init__(self) -> None:
+        confidence_cost(self.delta)
+
+    @property
+    def share(self) -> float:
+        share = self.delta / len(self.questions)
+        return share if sum([share] * len(self.questions)) <= self.delta else share * (1 - 1e-14)
+
+    @property
+    def keep(self) -> set[str]:
+        return {name for question in self.questions.values() for name in question.keep}
+
+    def fixed(self, kernel: Kernel, route: Route, n: int, pilot: Runs | None) -> "Inquiry":
+        plan = Plan(kernel, route, n, self.share, pilot)
+        return Inquiry({name: question.fixed(plan) for name, question in self.questions.items()}, self.delta)
+
+    def measure(self, kernel: Kernel, data: Split, executor: Executor | None, progress: Report) -> Measurements:
+        """Run every certification problem once."""
+        parts, done = [], 0
+        progress("Certifying", 0.0)
+        for count, part in map_blocks(partial(self._measure_block, kernel), data.test.blocks(), executor):
+            parts.append(part)
+            done += count
+            progress("Certifying", done / data.test.n)
+        return _merged(parts, partial(np.concatenate, axis=-1))
+
+    def _measure_block(self, kernel: Kernel, block: Block) -> tuple[int, Measurements]:
+        runs = run_block(kernel, self.keep, block)
+        values = {name: question.measure(runs, block.seed).numpy() for name, question in self.questions.items()}
+        least = float(torch.where(runs.diverged, math.inf, runs.ledger["residual"].nan_to_num(math.inf)).min())
+        return block.n, Measurements(values, int(runs.solved.sum()), least, runs.error)
+
+    def certificate(self, found: Measurements, setting: Setting, route: Route, data: Split, seed: int) -> Certificate:
+        evidence, problem = Evidence(route, self.share, data.distinct), data.test.problem
+        claims = {
+            name: question.answer(found.values[name], setting, evidence) for name, question in self.questions.items()
+        }
+        record = route.record()
+        about = _about(problem) | {"algorithm": setting.algorithm, "n_prior": data.prior.n if data.prior else 0}
+        notes = _notes(found, problem, data)
+        for note in notes:
+            warnings.warn(note, stacklevel=4)
+        method = record.pop("method")
+        return Certificate(claims, float(self.delta), data.n, method, about | record | {"seed": int(seed)}, notes)
+
+
+def side_by_side(parts: Sequence[Measurements]) -> Measurements:
+    """The measurements of several candidates on the same problems, with candidates on the last axis but one."""
+    return _merged(parts, partial(np.stack, axis=-2))
+
+
+def _merged(parts: Sequence[Measurements], join: Callable[[list[Array]], Array]) -> Measurements:
+    values = {name: join([part.values[name] for part in parts]) for name in parts[0].values}
+    error = next((part.error for part in parts if part.error), None)
+    return Measurements(values, sum(part.solved for part in parts), min(part.least_residual for part in parts), error)
+
+
+def _about(problem: Problem) -> dict[str, Any]:
+    source = problem.description or "drawn by its Pyro program"
+    if not callable(problem.theta):
+        source = f"the distribution behind {instances.count(problem.theta):,} given instances, taken to be independent"
+    start = "a function of θ"
+    if not callable(problem.start):
+        norm = float(problem.initial_point({}).norm())
+        start = f"a fixed point of norm {norm:.6g}" if norm else "zero"
+    return {
+        "problem": f"{problem.name} ({source})",
+        "start": f"{start}, in {problem.dimension:,} dimensions",
+        "stop": str(problem.rule),
+        "t_max": problem.t_max,
+        "precision": str(problem.dtype).removeprefix("torch."),
+    }
+
+
+def _notes(found: Measurements, problem: Problem, data: Split) -> tuple[str, ...]:
+    notes = []
+    if not found.solved and not problem.rule.is_never:
+        closest = f"the least {problem.rule.quantity} at the end was {found.least_residual:.3g}"
+        cause = "every run diverged" if found.least_residual == math.inf else closest
+        notes.append(
+            f"No run met the stopping rule ({problem.rule}) within {problem.t_max} steps: {cause}. "
+            "Loosen the tolerance, raise t_max or try another algorithm."
+        )
+    if found.error:
+        notes.append(f"Some runs raised an error and count as failed. The first was {found.error}.")
+    if data.n < data.test.n:
+        notes.append(
+            f"{data.test.n - data.n:,} instances are duplicates or were used in learning. "
+            "Each bound is the worse of those with and without them."
+        )
+    return tuple(notes)

@@ -1,0 +1,209 @@
+"""Questions about means and shares, which a certificate answers with one claim each."""
+
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..bounds.numerics import Array
+from ..process import events
+from ..process.events import Event
+from ..process.functionals import Functional
+from ..process.kernel import Kernel
+from ..process.runs import Runs, Setting
+from .certificate import Claim, outwards, percent
+from .routes import Evidence, Route
+from .theorems import Theorem
+
+
+class Plan(NamedTuple):
+    """What is known before the certification problems are seen. `pilot` holds runs on other problems, if any."""
+
+    kernel: Kernel
+    route: Route
+    n: int
+    delta: float
+    pilot: Runs | None
+
+
+class Question(ABC):
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The claim's name in the certificate."""
+
+    @property
+    def keep(self) -> tuple[str, ...]:
+        """What the runs must keep for `measure`."""
+        return ()
+
+    @property
+    def wants_pilot(self) -> bool:
+        """Whether runs on other problems would help to settle this question for a fixed algorithm."""
+        return False
+
+    def fixed(self, plan: Plan) -> Self:
+        """This question with every constant settled. It raises at once if it cannot be answered."""
+        return self
+
+    @abstractmethod
+    def measure(self, runs: Runs, seed: int) -> Tensor:
+        """The numbers that the answer needs, with a column for each run."""
+
+    @abstractmethod
+    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim: ...
+
+
+class Average(Question):
+    """A question whose first row of values, in [0, 1], has its mean bounded. It can be SVI's objective."""
+
+    theorem: Theorem | None
+
+    @property
+    def wants_pilot(self) -> bool:
+        return self.theorem is not None
+
+    def span(self, setting: Setting) -> float:
+        return 1.0
+
+    def fixed(self, plan: Plan) -> Self:
+        theorem = self.theorem or plan.route.default_theorem
+        if theorem is None:
+            return self
+        pilot = None if plan.pilot is None else self.measure(plan.pilot, 0)[0].numpy()
+        theorem = theorem.fixed(pilot, plan.n, plan.delta, self.span(plan.kernel.setting))
+        return dataclasses.replace(self, theorem=theorem)  # type: ignore[type-var]
+
+
+_MEANS = {
+    "stopping_time": "A problem takes at most {bound} steps on average. This is the mean of min(τ, {s.t_max}): a run "
+    "that is not solved counts as {s.t_max} steps, and single problems can take longer than the average.",
+    "rate": "On average over problems, each step multiplies the {s.gap} by at most {bound}. A failed run counts as 1.",
+    "oracle_calls": "A problem takes at most {bound} oracle calls on average, counting at most {high:g} for one run, and "
+    "that many for a failed run.",
+}
+
+
+@dataclass(frozen=True)
+class Mean(Average):
+    """How large can the mean of a functional be? `theorem` replaces the route's own bound."""
+
+    functional: Functional
+    theorem: Theorem | None = None
+
+    @property
+    def name(self) -> str:
+        return self.functional.name
+
+    @property
+    def keep(self) -> tuple[str, ...]:
+        return self.functional.keep
+
+    def span(self, setting: Setting) -> float:
+        low, high = self.functional.limits(setting)
+        return high - low
+
+    def measure(self, runs: Runs, seed: int) -> Tensor:
+        return self.functional.scaled(runs)[None]
+
+    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+        low, high = self.functional.limits(setting)
+        bound = min(math.nextafter(low + (high - low) * evidence.upper(values[0], self.theorem, False), math.inf), high)
+        mean = low + (high - low) * evidence.mean(values[0])
+        general = (
+            "The mean of {name} is at most {bound}, counting at most {high:g} for one run, and that for a failed run."
+        )
+        wording = general if self.keep else _MEANS.get(self.name, general)
+        statement = wording.format(name=self.name, bound=outwards(bound, upper=True), high=high, s=setting)
+        method = evidence.route.method(self.theorem, False)
+        return Claim(bound, mean, evidence.delta, method, statement, f"{mean:.4g}", {"range": [low, high]})
+
+
+@dataclass(frozen=True)
+class Share(Average):
+    """What share of runs lies in an event? Failed runs count as outside it."""
+
+    event: Event
+    theorem: Theorem | None = None
+
+    @property
+    def name(self) -> str:
+        return self.event.name
+
+    @property
+    def keep(self) -> tuple[str, ...]:
+        return self.event.keep
+
+    def measure(self, runs: Runs, seed: int) -> Tensor:
+        return self.event.scaled(runs)[None]
+
+    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+        does = (
+            f"are solved within {setting.t_max} steps" if self.event == events.solved else f"give a run in {self.name}"
+        )
+        return _share(values[0], self.theorem, evidence, does)
+
+
+def _share(outside: Array, theorem: Theorem | None, evidence: Evidence, does: str) -> Claim:
+    bound = max(math.nextafter(1 - evidence.upper(outside, theorem, True), 0), 0.0)
+    share, method = 1 - evidence.mean(outside), evidence.route.method(theorem, True)
+    return Claim(bound, share, evidence.delta, method, f"At least {percent(bound)} of problems {does}.", percent(share))
+
+
+@dataclass(frozen=True)
+class ConvergenceConditions(Average):
+    """What share of runs lies in A_desc ∩ A_rerr ∩ A_bd?
+
+    Constants that are left out are set, with a wide margin, from runs on other problems. If there are none, they are
+    a = 1e-8 and b = radius = 1e8.
+    """
+
+    a: float | None = None
+    b: float | None = None
+    radius: float | None = None
+    theorem: Theorem | None = None
+
+    @property
+    def name(self) -> str:
+        return "convergence_conditions"
+
+    @property
+    def wants_pilot(self) -> bool:
+        return None in (self.a, self.b, self.radius) or super().wants_pilot
+
+    def fixed(self, plan: Plan) -> Self:
+        def constant(given: float | None, field: str, margin: float, default: float) -> float:
+            values = torch.zeros(0) if plan.pilot is None else plan.pilot.ledger[field][~plan.pilot.failed]
+            values = margin * values[(values > 0) & values.isfinite()].double()
+            if given is not None or not len(values):
+                return default if given is None else given
+            return float(outwards(float(values.max() if margin > 1 else values.min()), upper=margin > 1, digits=1))
+
+        a, b = constant(self.a, "descent", 0.01, 1e-8), constant(self.b, "relative_error", 100, 1e8)
+        settled = dataclasses.replace(self, a=a, b=b, radius=constant(self.radius, "radius", 10, 1e8))
+        settled._events()
+        return Average.fixed(settled, plan)
+
+    def _events(self) -> dict[str, Event]:
+        assert self.a is not None and self.b is not None and self.radius is not None
+        parts = events.descent(self.a), events.relative_error(self.b), events.bounded(self.radius)
+        return dict(zip(("descent", "relative_error", "bounded"), parts, strict=True))
+
+    def measure(self, runs: Runs, seed: int) -> Tensor:
+        outside = torch.stack([*(~event(runs) for event in self._events().values()), runs.failed])
+        return torch.cat([outside.any(0, keepdim=True), outside]).double()
+
+    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+        does = (
+            f"give a run that meets the conditions for convergence up to its last step: each move lowers the loss enough "
+            f"(a = {self.a:g}), is long enough for its gradient (b = {self.b:g}) and stays within {self.radius:g} of the start"
+        )
+        claim = _share(values[0], self.theorem, evidence, does)
+        failures = dict(zip([*self._events(), "finishing"], map(evidence.mean, values[1:]), strict=True))
+        causes = "".join(f"; {share:.2%} fail {name}" for name, share in failures.items() if share)
+        details = {"a": self.a, "b": self.b, "radius": self.radius, "failures": failures}
+        return dataclasses.replace(claim, observed=claim.observed + causes, details=details)

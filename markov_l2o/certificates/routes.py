@@ -1,0 +1,143 @@
+"""What a certificate is about, and how that turns the runs' values into a bound.
+
+Values lie in [0, 1], with the problems along the last axis in the order they were drawn.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import bounds
+from ..bounds.numerics import Array
+from .theorems import EXPECTED_COMPLEXITY, Hedged, Theorem
+
+
+class Route(ABC):
+    averages: ClassVar[bool] = False
+    """Whether the certificate is about a posterior's average, for which only means and shares are certified."""
+    default_theorem: ClassVar[Theorem | None] = Hedged()
+
+    @abstractmethod
+    def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
+        """An upper bound on the mean that holds with probability 1 − delta. `binary` is known before the data."""
+
+    @abstractmethod
+    def record(self) -> dict[str, Any]:
+        """The method in words, and the price of learning."""
+
+    def method(self, theorem: Theorem | None, binary: bool) -> str:
+        return str(theorem or Hedged())
+
+    def mean(self, values: Array) -> float:
+        return float(values.mean())
+
+    def floor(self, n: int, delta: float) -> float:
+        """The bound on a share if none of n runs fails, with room for a usual price of learning."""
+        return Hedged().bound(np.zeros(len(bounds.GAMMAS)), n, 3 * EXPECTED_COMPLEXITY, delta)
+
+
+@dataclass(frozen=True)
+class Fresh(Route):
+    """An algorithm that the problems did not shape, or one that they picked from a finite family with this `weight`."""
+
+    weight: float = 1.0
+    default_theorem: ClassVar[None] = None
+
+    def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
+        if theorem is not None:
+            return OneDraw(0.0).upper(values, theorem, delta * self.weight, binary)
+        if binary:
+            return bounds.clopper_pearson(int(values.sum()), len(values), delta * self.weight)
+        return bounds.betting(values, delta * self.weight)
+
+    def method(self, theorem: Theorem | None, binary: bool) -> str:
+        return str(theorem or ("Clopper-Pearson" if binary else "betting bound"))
+
+    def floor(self, n: int, delta: float) -> float:
+        return bounds.clopper_pearson(0, n, delta * self.weight)
+
+    def record(self) -> dict[str, Any]:
+        if self.weight == 1:
+            return {"method": "a fixed algorithm on fresh problems", "kl": 0.0}
+        return {"method": "the best of a finite family, at its prior share of δ", "kl": -float(np.log(self.weight))}
+
+
+@dataclass(frozen=True)
+class OneDraw(Route):
+    """One α drawn from the posterior, which pays its own ln(dρ/dπ)(α)."""
+
+    log_ratio: float
+
+    def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
+        theorem = theorem or Hedged()
+        return theorem.bound(theorem.statistics(values).mean(-1), len(values), self.log_ratio, delta)
+
+    def record(self) -> dict[str, Any]:
+        return {"method": "PAC-Bayes for the one deployed draw of α", "log_density_ratio": self.log_ratio}
+
+
+@dataclass(frozen=True, eq=False)
+class FinitePosterior(Route):
+    """The posterior over a finite family. Values have a row for each candidate."""
+
+    weights: Array
+    kl: float
+    averages: ClassVar[bool] = True
+
+    def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
+        theorem = theorem or Hedged()
+        return theorem.bound(theorem.statistics(values).mean(-1) @ self.weights, values.shape[-1], self.kl, delta)
+
+    def mean(self, values: Array) -> float:
+        return float(values.mean(-1) @ self.weights)
+
+    def record(self) -> dict[str, Any]:
+        return {"method": "PAC-Bayes for the posterior over a finite family, by exact sums", "kl": self.kl}
+
+
+@dataclass(frozen=True)
+class ContinuousPosterior(Route):
+    """The posterior itself, from one fresh α for each training problem.
+
+    Those runs only estimate the posterior's mean of each statistic, so half of δ goes to bounding these means first.
+    """
+
+    kl: float
+    averages: ClassVar[bool] = True
+
+    def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
+        theorem = theorem or Hedged()
+        limits = theorem.statistics(np.ones(1))[:, 0]
+        scaled = (theorem.statistics(values) / limits[:, None]).clip(0, 1)
+        means = limits * [OneDraw(0.0).upper(row, None, delta / 2 / len(limits), False) for row in scaled]
+        return theorem.bound(means, len(values), self.kl, delta / 2)
+
+    def record(self) -> dict[str, Any]:
+        return {"method": "PAC-Bayes for the posterior, with a fresh α for each problem", "kl": self.kl}
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """A route with one claim's share of δ.
+
+    `distinct` marks the instances that are neither copies nor known to the algorithm, if there are others. A repeat
+    may be an accident or a problem that really recurs, so the worse of the two readings is reported.
+    """
+
+    route: Route
+    delta: float
+    distinct: NDArray[np.bool_] | None = None
+
+    def readings(self, values: Array) -> list[Array]:
+        return [values] if self.distinct is None else [values[..., self.distinct], values]
+
+    def upper(self, values: Array, theorem: Theorem | None, binary: bool, parts: int = 1) -> float:
+        """The bound, as one of `parts` that hold together."""
+        readings = self.readings(values.astype(np.float64))
+        return max(self.route.upper(reading, theorem, self.delta / parts, binary) for reading in readings)
+
+    def mean(self, values: Array) -> float:
+        return self.route.mean(self.readings(values)[0])

@@ -1,0 +1,19 @@
+"""What `claims=` takes besides functionals and events, and the theorems that a claim can be bounded by."""
+
+from .certificates.budgets import Band, ErrorQuantile, Quantile
+from .certificates.issuing import DEFAULT
+from .certificates.questions import ConvergenceConditions, Mean, Share
+from .certificates.theorems import Catoni, Hedged, Hoeffding
+
+__all__ = [
+    "DEFAULT",
+    "Band",
+    "Catoni",
+    "ConvergenceConditions",
+    "ErrorQuantile",
+    "Hedged",
+    "Hoeffding",
+    "Mean",
+    "Quantile",
+    "Share",
+]

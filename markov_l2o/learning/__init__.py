@@ -1,0 +1,1 @@
+"""Building the prior on its own problems, and fitting the posterior by SVI."""

@@ -1,0 +1,54 @@
+"""Showing an algorithm the prior problems, for `Algorithm.calibrate`."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..algorithm import Algorithm, Alpha, Examples
+from ..instances import Theta
+from ..isolation import one_thread, seeded
+from ..oracle import Oracle
+from ..precision import Promote
+from ..problem import Problem
+from ..process.runs import Runs
+from .workshop import Tensors, Workshop
+
+_NUMBERS_AT_ONCE = 2**18
+
+
+def flat_x(runs: Runs) -> Tensors:
+    return {"x": torch.cat([part.reshape(len(runs), -1) for part in trees.leaves(runs.x)], 1)}
+
+
+def calibrate(problem: Problem, algorithm: Algorithm, theta: Theta, ends: Tensor, workshop: Workshop) -> Alpha:
+    """The entries of α that `algorithm` measures on the problems `theta`, where its runs stopped at `ends`."""
+
+    def work() -> Tensors:
+        with seeded(workshop.next_seed()), one_thread(), torch.no_grad():
+            with Promote(problem.dtype):
+                starts = torch.stack([problem.initial_point(trees.take(theta, i)) for i in range(len(ends))])
+            finite = torch.where(ends.isfinite().all(1, keepdim=True), ends, starts)
+            measured = algorithm.calibrate(problem, Examples(starts, finite, partial(_gradients, problem, theta)))
+        return trees.cast(measured, problem.dtype)
+
+    return dict(sorted(workshop.once(work).items()))
+
+
+def _gradients(problem: Problem, theta: Theta, points: Tensor) -> Tensor:
+    def at(instance: Theta, batch: Tensor) -> Tensor:
+        chunk = max(1, _NUMBERS_AT_ONCE // (problem.dimension + sum(value.numel() for value in instance.values())))
+        try:
+            return torch.vmap(lambda x: Oracle(problem, instance).gradient(x), chunk_size=chunk)(batch)
+        except Exception:  # Either vmap cannot follow the loss, or the loss fails at some of these points.
+            return torch.stack([alone(instance, x) for x in batch])
+
+    def alone(instance: Theta, x: Tensor) -> Tensor:
+        try:
+            return Oracle(problem, instance, vectorised=False).gradient(x)
+        except Exception:
+            return torch.full_like(x, torch.nan)
+
+    with Promote(problem.dtype):
+        return torch.stack([at(trees.take(theta, i), batch) for i, batch in enumerate(points)])

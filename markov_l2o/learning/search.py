@@ -1,0 +1,42 @@
+"""Score-function search on the true stopping time, for the few parameters that matter most.
+
+It is a separable natural evolution strategy (Schaul, Glasmachers and Schmidhuber, 2011), with antithetic draws and
+shared problems.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .evaluation import Evaluator
+
+
+def utilities(efforts: Tensor) -> Tensor:
+    """Weights by rank that sum to 0 and favour the better half."""
+    ranks = efforts.argsort(stable=True).argsort() + 1.0
+    weights = (math.log(len(efforts) / 2 + 1) - ranks.double().log()).clamp_min(0)
+    return weights / weights.sum() - 1 / len(efforts)
+
+
+def search(
+    evaluate: Evaluator, rows: Tensor, z: Tensor, spread: Tensor, steps: float, generations: int, seconds: float
+) -> tuple[Tensor, Tensor]:
+    """Improve z, whose mean stopping time is `steps`. Return it with the spread that the search ended on."""
+    workshop, t_max = evaluate.workshop, evaluate.chart.problem.t_max
+    deadline, generator = workshop.spent + seconds, workshop.generator()
+    pairs = 4 if len(z) <= 3 else 8
+    for generation in range(generations):
+        if workshop.spent >= deadline or not len(z):
+            break
+        horizon = min(t_max, int(4 * steps) + 5)
+        allowance = (deadline - workshop.spent) / (generations - generation)
+        affordable = allowance / (4 * pairs * (steps + 1) * evaluate.kernel.seconds_per_run)
+        shared = rows[torch.randperm(len(rows), generator=generator)[: min(max(int(affordable), 1), 24)]]
+        noise = torch.randn(pairs, len(z), generator=generator, dtype=torch.float64)
+        noise = torch.cat([noise, -noise])
+        efforts = evaluate(z + spread * noise, shared, horizon)["effort"].mean(1)
+        weights = utilities(efforts)
+        z, spread = z + spread * (weights @ noise), 0.96 * spread * (0.25 * weights @ (noise.square() - 1)).exp()
+        steps = min(t_max, (steps + float(efforts.quantile(0.25))) / 2)
+    return z, spread

@@ -1,0 +1,31 @@
+"""What SVI minimises. `learn(objective=...)` also takes any functional or event, which gets the default bound.
+
+The claim of the same name is then bounded by the same theorem. A `lam` that is left out is chosen without looking at
+the certification problems.
+"""
+
+from .certificates.questions import ConvergenceConditions, Mean
+from .certificates.theorems import Catoni, Hoeffding
+from .process import functionals
+
+
+def default() -> Mean:
+    """The bound (B) on the mean stopping time."""
+    return Mean(functionals.stopping_time)
+
+
+def stopping_time_theorem(lam: float | None = None) -> Mean:
+    """Sucker and Ochs' bound on the mean stopping time, whose best posterior is ∝ π·exp(−λ·mean τ)."""
+    return Mean(functionals.stopping_time, Hoeffding(lam))
+
+
+def rate_theorem(lam: float | None = None) -> Mean:
+    """Sucker and Ochs' bound on the mean rate."""
+    return Mean(functionals.rate, Hoeffding(lam))
+
+
+def convergence_theorem(
+    a: float | None = None, b: float | None = None, radius: float | None = None, lam: float | None = None
+) -> ConvergenceConditions:
+    """Catoni's bound on the share of runs in A_desc ∩ A_rerr ∩ A_bd."""
+    return ConvergenceConditions(a, b, radius, Catoni(lam))

@@ -1,0 +1,28 @@
+"""Letting users' code mix precisions and devices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from . import trees
+
+CPU = torch.device("cpu")
+
+
+class Promote(TorchFunctionMode):
+    """Inside this mode, tensors that code closes over or creates act as if they had the run's dtype and device."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device = CPU) -> None:
+        super().__init__()
+        self.dtype, self.device = dtype, device
+
+    def _convert(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(device=self.device, dtype=self.dtype if value.is_floating_point() else None)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = trees.apply(self._convert, (args, kwargs or {}))
+        return self._convert(func(*args, **kwargs))

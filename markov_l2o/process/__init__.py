@@ -1,0 +1,1 @@
+"""The stochastic process: its Pyro model, the one rollout, and functions of its trajectories."""

@@ -1,0 +1,150 @@
+"""Cutting a job into blocks of problems, and running them here or through an executor.
+
+A block's problems and noise follow from the seed and the block's number alone, and its size from the problem alone.
+So a result does not depend on who ran which block, and algorithms given one seed meet the same problems.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from .. import instances, trees
+from ..instances import Theta
+from ..isolation import LOCK, Stream, derive, one_thread
+from ..problem import Problem
+from .kernel import Kernel
+from .law import Law
+from .memory import require_memory
+from .rollout import rollout
+from .runs import Runs, join
+
+Result = TypeVar("Result")
+
+_BLOCK_NUMBERS = 2**20
+_MOST_IN_FLIGHT = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Problems number `first` to `first + n − 1` of a job. They are `data`, or else drawn from `seed`."""
+
+    first: int
+    n: int
+    seed: int
+    data: Theta | None
+
+    def theta(self, problem: Problem) -> Theta:
+        if self.data is not None:
+            return self.data
+        with one_thread():
+            return theta_law(problem).draw(self.n, Stream(derive(self.seed, "theta")))
+
+
+@dataclass(frozen=True, eq=False)
+class Problems:
+    """n problems of a class: the instances in `data`, or else draws that can be made again from `seed`."""
+
+    problem: Problem
+    n: int
+    seed: int
+    data: Theta | None = None
+
+    def blocks(self) -> Iterator[Block]:
+        size = _BLOCK_NUMBERS // (self.problem.dimension + theta_size(self.problem))
+        size = 2 ** min(max(size.bit_length() - 1, 2), 13)
+        for first in range(0, self.n, size):
+            # A slice is copied, or pickling it would send all of the data.
+            data = self.data and {key: value[first : first + size].clone() for key, value in self.data.items()}
+            yield Block(first, min(size, self.n - first), derive(self.seed, first), data)
+
+    def head(self, n: int) -> Theta:
+        """The first n problems, in memory."""
+        parts = []
+        for block in self.blocks():
+            if block.first >= n:
+                break
+            parts.append(block.theta(self.problem))
+        return trees.take(trees.concatenate(parts), slice(n))
+
+    def affordable_head(self) -> tuple[Theta, int]:
+        """As many of the first problems as training can use and hold, and their number."""
+        count = min(self.n, 8192, max(16, 2**25 // max(theta_size(self.problem), 1)))
+        return self.head(count), count
+
+    @classmethod
+    def given(cls, problem: Problem, data: Theta, seed: int) -> "Problems":
+        return cls(problem, instances.count(data), seed, data)
+
+
+def theta_size(problem: Problem) -> int:
+    return sum(value.numel() for value in problem.examples[0].values())
+
+
+@functools.lru_cache(maxsize=4)
+def theta_law(problem: Problem) -> Law:
+    return Law(problem.theta, "theta", problem.dtype)
+
+
+def map_blocks(task: Callable[[Any], Result], blocks: Iterable[Any], executor: Executor | None) -> Iterator[Result]:
+    """`task` of each block, in order. Each block has one future, so none is lost or counted twice."""
+    if executor is None:
+        yield from map(task, blocks)
+        return
+    payload = cloudpickle.dumps(task)  # Unlike pickle, this carries functions defined in a script or a notebook.
+    pending: deque[Future[bytes]] = deque()
+    try:
+        for block in blocks:
+            pending.append(executor.submit(_run_remotely, payload, cloudpickle.dumps(block)))
+            if len(pending) == _MOST_IN_FLIGHT:
+                yield cloudpickle.loads(pending.popleft().result())
+        while pending:
+            yield cloudpickle.loads(pending.popleft().result())
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+@functools.lru_cache(maxsize=2)
+def _unpack(payload: bytes) -> Callable[[Any], Any]:
+    return cloudpickle.loads(payload)
+
+
+def _run_remotely(payload: bytes, block: bytes) -> bytes:
+    with LOCK:
+        task = _unpack(payload)
+    return cloudpickle.dumps(task(cloudpickle.loads(block)))
+
+
+def run_block(kernel: Kernel, keep: Collection[str], block: Block) -> Runs:
+    return rollout(kernel, block.theta(kernel.problem), block.n, block.seed, keep=keep)
+
+
+def run_all(
+    kernel: Kernel,
+    problems: Problems,
+    keep: Collection[str],
+    executor: Executor | None = None,
+    report: Callable[[float], None] = lambda done: None,
+) -> Runs:
+    """The runs of all the problems, together in memory."""
+    problem, parts = kernel.problem, []
+    alpha_size = sum(leaf.numel() for leaf in trees.leaves(kernel.own(kernel.alpha.example)))
+    each = {"loss": 1, "residual": 1, "iterates": problem.dimension}
+    once = {"theta": theta_size(problem), "alpha": alpha_size, "x": problem.dimension}
+
+    def require(steps: int) -> None:
+        size = 16 + sum(each.get(name, 0) * steps + once.get(name, 0) for name in keep)
+        what = f"keeping {sorted(keep)} for {problems.n:,} runs of {steps:,} steps"
+        require_memory(problems.n * size, what, "use a smaller n, or keep less, as in keep=()")
+
+    require(problem.t_max if "iterates" in keep else min(problem.t_max, 1000))
+    for part in map_blocks(functools.partial(run_block, kernel, keep), problems.blocks(), executor):
+        parts.append(part)
+        require(int(part.steps.max()))
+        report(min(len(parts) * len(parts[0]) / problems.n, 1.0))
+    return join(parts)

@@ -1,0 +1,88 @@
+"""Sets of trajectories, up to step S = min(τ, t_max). They combine with `&`, `|` and `~`.
+
+Below, d_t = ‖x_{t+1} − x_t‖ and v_t is the shortest subgradient at x_t. Steps that leave x where it was are skipped.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pyro.poutine import Trace
+from torch import Tensor
+
+from .functionals import for_each_run, runs_of
+from .runs import Runs
+
+
+@dataclass(frozen=True)
+class Event:
+    """A truth value for each run. `keep` lists what the runs must have kept."""
+
+    name: str
+    of: Callable[[Runs], Tensor]
+    keep: tuple[str, ...] = ()
+
+    def __call__(self, source: Runs | Trace) -> Tensor:
+        return self.of(runs_of(source))
+
+    def scaled(self, runs: Runs) -> Tensor:
+        """1 for a run that failed or lies outside the event, and 0 for the others."""
+        return (runs.failed | ~self.of(runs)).double()
+
+    def __and__(self, other: "Event") -> "Event":
+        return self._combined(operator.and_, "&", other)
+
+    def __or__(self, other: "Event") -> "Event":
+        return self._combined(operator.or_, "|", other)
+
+    def __invert__(self) -> "Event":
+        return Event(f"~{self.name}", lambda runs: ~self.of(runs), self.keep)
+
+    def __bool__(self) -> bool:
+        raise TypeError("combine events with &, | and ~, not with `and`, `or` and `not`")
+
+    def _combined(self, join: Callable[[Tensor, Tensor], Tensor], sign: str, other: "Event") -> "Event":
+        name = f"({self.name} {sign} {other.name})"
+        return Event(name, lambda runs: join(self.of(runs), other.of(runs)), self.keep + other.keep)
+
+
+def event(*, keep: Sequence[str] = ()) -> Callable[[Callable[[Runs], Any]], Event]:
+    """Decorate a function of one run that returns True or False. The run is as for `ml.functional`."""
+    return lambda function: Event(function.__name__, for_each_run(function, torch.bool), ("x", "theta", *keep))
+
+
+def _condition(name: str, constant: float, holds: Callable[[dict[str, Tensor]], Tensor]) -> Event:
+    if not 0 < constant < math.inf:
+        raise ValueError(f"the constant of {name} must be positive and finite, not {constant}")
+    return Event(f"{name}({constant:g})", lambda runs: holds(runs.ledger) & ~runs.diverged)
+
+
+def descent(a: float) -> Event:
+    """A_desc: ℓ_{t+1} + a·d_t² ≤ ℓ_t + s at every step, where s is 16 units of rounding in ℓ_t."""
+    return _condition("descent", a, lambda ledger: ledger["descent"] >= a)
+
+
+def relative_error(b: float) -> Event:
+    """A_rerr: ‖v_{t+1}‖ ≤ b·d_t at every step. A run fails it if its last step stalled where v is not zero."""
+
+    def holds(ledger: dict[str, Tensor]) -> Tensor:
+        return (ledger["relative_error"] <= b) & (~ledger["stalled"] | (ledger["stationarity"] == 0))
+
+    return _condition("relative_error", b, holds)
+
+
+def bounded(radius: float) -> Event:
+    """A_bd: ‖x_t − x_0‖ ≤ radius at every step."""
+    return _condition("bounded", radius, lambda ledger: ledger["radius"] <= radius)
+
+
+def converged(tolerance: float) -> Event:
+    """A_conv: ‖v_S‖ ≤ tolerance."""
+    return _condition("converged", tolerance, lambda ledger: ledger["stationarity"] <= tolerance)
+
+
+solved = Event("solved", lambda runs: runs.solved)
+"""The run met the stopping rule within t_max steps."""

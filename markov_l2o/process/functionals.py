@@ -1,0 +1,95 @@
+"""Bounded functions of a trajectory. Each applies alike to a Pyro trace of `ml.model` and to `ml.sample`'s result."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pyro.poutine import Trace
+from torch import Tensor
+
+from ..errors import blaming
+from .runs import Runs, Setting
+
+
+def runs_of(source: Runs | Trace) -> Runs:
+    runs = source.nodes.get("_RETURN", {}).get("value") if isinstance(source, Trace) else source
+    if not isinstance(runs, Runs):
+        raise ValueError(
+            "expected the result of ml.sample, or a trace of ml.model or of a program that returns its result"
+        )
+    return runs
+
+
+def for_each_run(function: Callable[[Runs], Any], dtype: torch.dtype) -> Callable[[Runs], Tensor]:
+    """A function of many runs from a function of one."""
+
+    def values(runs: Runs) -> Tensor:
+        with blaming(getattr(function, "__name__", "a function of a run")):
+            return torch.stack([torch.as_tensor(function(runs[i]), dtype=dtype).reshape(()) for i in range(len(runs))])
+
+    return values
+
+
+@dataclass(frozen=True)
+class Functional:
+    """A number for each run, where smaller is better. `keep` lists what the runs must have kept."""
+
+    name: str
+    of: Callable[[Runs], Tensor]
+    limits: Callable[[Setting], tuple[float, float]]
+    keep: tuple[str, ...] = ()
+
+    def __call__(self, source: Runs | Trace) -> Tensor:
+        return self.of(runs_of(source))
+
+    def scaled(self, runs: Runs) -> Tensor:
+        """The values mapped onto [0, 1], with failed runs and NaN at the worst end."""
+        low, high = self.limits(runs.setting)
+        values = (self.of(runs).double() - low) / (high - low)
+        return torch.where(runs.failed | ~values.isfinite(), 1.0, values.clamp(0, 1))
+
+
+def functional(low: float, high: float, *, keep: Sequence[str] = ()) -> Callable[[Callable[[Runs], Any]], Functional]:
+    """Decorate a function of one run whose values lie in [low, high].
+
+    The run has `steps`, `solved`, `final_loss`, `x` and `theta`, and the curves named in `keep`, cut at its stop.
+    """
+    if not -math.inf < low < high < math.inf:
+        raise ValueError(f"a functional needs finite limits with low < high, not {low} and {high}")
+
+    def decorate(function: Callable[[Runs], Any]) -> Functional:
+        def of(runs: Runs) -> Tensor:
+            values = for_each_run(function, torch.float64)(runs)
+            outside = values[~runs.failed & values.isfinite() & ((values < low) | (values > high))]
+            if len(outside):
+                raise ValueError(
+                    f"{function.__name__} gave {outside[0]:.6g}, outside [{low}, {high}]; widen or clamp it"
+                )
+            return values
+
+        return Functional(function.__name__, of, lambda _: (low, high), ("x", "theta", *keep))
+
+    return decorate
+
+
+def _rate(runs: Runs) -> Tensor:
+    ledger = runs.ledger
+    if "optimum" in ledger:
+        first, last = ledger["first_loss"] - ledger["optimum"], (ledger["loss"] - ledger["optimum"]).clamp_min(0)
+    else:
+        first, last = ledger["first_residual"], ledger["residual"]
+    rate = (last.double() / first) ** (1 / runs.steps.double())
+    measured = ~runs.failed & (runs.steps > 0) & (first > 0) & first.isfinite() & (last >= 0)
+    return torch.where(measured, rate.clamp_max(1), 1.0)
+
+
+stopping_time = Functional("stopping_time", lambda runs: runs.stopping_time, lambda setting: (0, setting.t_max))
+"""min(τ, t_max)."""
+
+rate = Functional("rate", _rate, lambda _: (0, 1))
+"""min(1, (gap at τ / gap at 0)^(1/τ)). It is 1 for a failed run, and for one that took no step."""
+
+oracle_calls = Functional("oracle_calls", lambda runs: runs.ledger["calls"].double(), lambda s: (0, s.call_limit))
+"""The points at which the algorithm asked for the loss or the gradient, those in `init` included."""

@@ -1,0 +1,141 @@
+"""The Markovian model as an ordinary Pyro program."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.poutine.runtime import NonlocalExit, get_plates
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from .. import instances, trees
+from ..algorithm import Algorithm, Deploys, as_algorithm
+from ..errors import MistakeError, whole_number
+from ..isolation import seeded
+from ..problem import Problem
+from ..rows import Subset
+from ..trees import Tree
+from .blocks import theta_law
+from .kernel import Kernel
+from .law import Law
+from .memory import require_memory
+from .rollout import rollout
+from .runs import KEEPABLE, Runs
+
+
+def model(
+    problem: Problem, algorithm: Algorithm | Deploys, *, keep: Collection[str] = KEEPABLE
+) -> Callable[[int], Runs]:
+    """A Pyro program of n, the number of problems, that draws one α, n problems and their noise, and runs them.
+
+    The sites are `alpha/NAME`, `theta/NAME` and `eta/STEP/NAME`, the last two in the plate `problems`. The trajectory
+    is recorded in the deterministic sites `run/NAME`. Noise is drawn for all `t_max` steps of every run, so a trace
+    can be replayed under another α.
+    """
+    kernel = Kernel(problem, as_algorithm(algorithm))
+    eta_size = sum(leaf.numel() for leaf in trees.leaves(kernel.noise.example))
+
+    def program(n: int = 1) -> Runs:
+        n = whole_number("n", n, 1)
+        if get_plates():
+            raise MistakeError("ml.model cannot run inside another plate; use Predictive with parallel=False")
+        size = n * problem.t_max * (2 + 2 * eta_size + problem.dimension * ("iterates" in keep))
+        require_memory(size, f"a trace of {n:,} runs", "trace fewer problems, or use ml.sample")
+        plate = pyro.plate("problems", n, dim=-1)
+        alpha = _sample(kernel.alpha, "alpha", 1, None)
+        if callable(problem.theta):
+            theta = _sample(theta_law(problem), "theta", n, plate)
+        else:
+            with plate:
+                index = pyro.sample("theta/index", Subset(instances.count(problem.theta), 1))
+            theta = trees.take(problem.theta, index[:, 0].expand(n))
+        steps = range(problem.t_max if eta_size else 1)
+        eta = trees.leaves(trees.stack([_sample(kernel.noise, f"eta/{t}", n, plate) for t in steps]))
+
+        def noise(ids: Tensor, taken: Tensor) -> Sequence[Tensor]:
+            return [leaf[taken.clamp_max(len(leaf) - 1), ids.clamp_max(n - 1)] for leaf in eta]
+
+        alpha = trees.apply(lambda leaf: leaf.expand(n, *leaf.shape[1:]), alpha)
+        with poutine.block():
+            runs = rollout(kernel, theta, n, 0, alpha=alpha, noise=noise, keep=keep)
+        _record(runs.padded(problem.t_max + 1), plate)
+        return runs
+
+    return program
+
+
+def _record(runs: Runs, plate: Any) -> None:
+    values = {name: getattr(runs, name) for name in ("stopping_time", "solved", "diverged")}
+    for name in runs.kept.keys() - {"theta", "alpha"}:
+        part = runs.kept[name]
+        values |= {f"{name}/{key}": value for key, value in part.items()} if isinstance(part, dict) else {name: part}
+    with plate:
+        for name in sorted(values):
+            pyro.deterministic(f"run/{name}", values[name].double(), event_dim=values[name].dim() - 1)
+
+
+def _sample(law: Law, prefix: str, n: int, plate: Any) -> Tree:
+    """Make each site of a one-instance program one site for all n instances, and return the n results."""
+    values: dict[str, Tensor] = {}
+
+    def site(name: str, distribution: Any) -> Tensor:
+        if plate is None:
+            value = pyro.sample(f"{prefix}/{name}", distribution)
+        else:
+            with plate:
+                value = pyro.sample(f"{prefix}/{name}", distribution)
+        # A conditioned value may be a Python number, or one value for all instances.
+        like = law.sites[name]["value"] if name in law.sites else value
+        value = torch.as_tensor(value).detach()
+        dtype = torch.promote_types(value.dtype, like.dtype) if law.vectorised and not like.dim() else like.dtype
+        return value.to(dtype).expand(n, *distribution.event_shape)
+
+    if law.vectorised:
+        for name, node in law.sites.items():
+            values[name] = site(name, node["fn"].to_event())
+        return law.given(values) if values else trees.apply(lambda leaf: leaf.expand(n, *leaf.shape), law.example)
+    # Randomness outside the sites gets a site of its own, so that the trace still determines the run.
+    seeds = [0] * n if law.replayable else site("seed", Subset(2**53, 1))[:, 0].tolist()
+    while True:
+        outcomes = [_until_next_site(law, trees.take(values, i), seeds[i]) for i in range(n)]
+        names = {outcome.site["name"] if isinstance(outcome, NonlocalExit) else None for outcome in outcomes}
+        if len(names) > 1:
+            raise MistakeError(f"ml.model needs the same sites in every draw of {prefix}; ml.sample does not")
+        if (name := names.pop()) is None:
+            return trees.stack(outcomes)
+        parts = [outcome.site["fn"].to_event() for outcome in outcomes]
+        values[name] = site(name, parts[0] if plate is None else _PerInstance(parts))
+
+
+def _until_next_site(law: Law, known: dict[str, Tensor], seed: int) -> Any:
+    """The program's result, or the exit at the first site whose value is not known yet."""
+
+    def unknown(site: Any) -> bool:
+        return site["type"] == "sample" and not site["is_observed"] and not site_is_subsample(site)
+
+    try:
+        with seeded(seed), poutine.escape(escape_fn=unknown), poutine.condition(data=known):
+            return law.run()
+    except NonlocalExit as stopped:
+        return stopped
+
+
+class _PerInstance(dist.TorchDistribution):
+    """Distributions of one shape, side by side."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    support = dist.constraints.dependent
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts = parts
+        super().__init__(torch.Size([len(parts)]), parts[0].event_shape, validate_args=False)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return torch.stack([part.sample(sample_shape) for part in self.parts], len(sample_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        rows = value.expand(self.shape())
+        return torch.stack([part.log_prob(row) for part, row in zip(self.parts, rows, strict=True)])

@@ -1,0 +1,132 @@
+"""Finished runs, and what is known about each."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..problem import Problem
+from .ledger import Ledger, Status
+
+KEEPABLE = ("loss", "residual", "iterates", "theta", "alpha", "x")
+CURVES = KEEPABLE[:3]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all runs have in common. `gap` names the quantity whose decay the rate measures."""
+
+    algorithm: str
+    t_max: int
+    call_limit: int
+    quantity: str
+    tolerance: float
+    gap: str
+    stops: bool
+
+    @classmethod
+    def of(cls, problem: Problem, algorithm: str, call_limit: int) -> "Setting":
+        rule = problem.rule
+        gap = rule.quantity if problem.optimum is None else "gap to the optimal loss"
+        return cls(algorithm, problem.t_max, call_limit, rule.quantity, rule.tolerance, gap, not rule.is_never)
+
+
+def _kept(name: str, doc: str) -> Any:
+    def read(runs: "Runs") -> Any:
+        if name not in runs.kept:
+            raise AttributeError(f"these runs did not keep {name}; ask for it with keep=[{name!r}]")
+        return runs.kept[name]
+
+    return property(read, doc=doc)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Runs:
+    """The first axis of everything counts runs, and `runs[i]` is one run. Curves hold their last value after a stop."""
+
+    setting: Setting
+    ledger: Ledger
+    kept: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    """The first exception that made a run fail, if any did."""
+
+    loss = _kept("loss", "The loss, with its penalty, at each step.")
+    residual = _kept("residual", "The stopping rule's quantity at each step.")
+    iterates = _kept("iterates", "x at each step, as the loss sees it.")
+    theta = _kept("theta", "The problems.")
+    alpha = _kept("alpha", "The parameters that differ between runs.")
+    x = _kept("x", "The last iterate, as the loss sees it.")
+
+    @property
+    def solved(self) -> Tensor:
+        return self.ledger["status"] == Status.SOLVED
+
+    @property
+    def timed_out(self) -> Tensor:
+        return self.ledger["status"] == Status.TIMED_OUT
+
+    @property
+    def diverged(self) -> Tensor:
+        """Whether the run reached NaN or infinity, or raised."""
+        return self.ledger["status"] == Status.DIVERGED
+
+    @property
+    def failed(self) -> Tensor:
+        """Whether the run scores worst in every claim: it diverged, or missed a stopping rule that it had."""
+        return ~self.solved if self.setting.stops else self.diverged
+
+    @property
+    def steps(self) -> Tensor:
+        """The steps taken."""
+        return self.ledger["steps"]
+
+    @property
+    def stopping_time(self) -> Tensor:
+        """min(τ, t_max), which is t_max for a run that diverged."""
+        return torch.where(self.solved, self.steps, self.setting.t_max).double()
+
+    @property
+    def final_loss(self) -> Tensor:
+        return self.ledger["loss"]
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, index: Any) -> "Runs":
+        ledger, kept = trees.take((self.ledger, self.kept), index)
+        if isinstance(index, int):
+            kept |= {name: trees.take(kept[name], slice(ledger["steps"] + 1)) for name in CURVES if name in kept}
+        return dataclasses.replace(self, ledger=ledger, kept=kept)
+
+    def __repr__(self) -> str:
+        counts = (int(mask.sum()) for mask in (self.solved, self.timed_out, self.diverged))
+        summary = "{:,} solved, {:,} timed out, {:,} diverged".format(*counts)
+        text = f"Runs of {self.setting.algorithm}: {summary}; mean stopping time {self.stopping_time.mean():.4g}"
+        return text if self.error is None else f"{text}. A run raised {self.error}"
+
+    def padded(self, length: int) -> "Runs":
+        """These runs with curves of `length` entries."""
+
+        def pad(curve: Tensor) -> Tensor:
+            return curve[:, torch.arange(length).clamp_max(curve.shape[1] - 1)]
+
+        curves = {name: trees.apply(pad, self.kept[name]) for name in CURVES if name in self.kept}
+        return dataclasses.replace(self, kept=self.kept | curves)
+
+    def to_arviz(self) -> Any:
+        """The runs as ArviZ data, one draw for each run."""
+        from .inference_data import from_runs
+
+        return from_runs(self)
+
+
+def join(parts: Sequence[Runs]) -> Runs:
+    if len(parts) == 1:
+        return parts[0]
+    length = 1 + max(int(part.steps.max()) for part in parts)
+    ledger, kept = trees.concatenate([(part.ledger, part.padded(length).kept) for part in parts])
+    return Runs(parts[0].setting, ledger, kept, next((part.error for part in parts if part.error), None))

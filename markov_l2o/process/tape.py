@@ -1,0 +1,185 @@
+"""Compiling a tensor function into a straight list of torch operations.
+
+`vmap` and `grad` cost far more than the arithmetic of a small batch. A tape records the plain operations that they
+issue for one set of shapes, drops the repeated, constant and unused ones, and replays the rest. It does the same
+arithmetic, bit for bit, needs no C++ compiler and takes milliseconds to make.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Function = Callable[..., Sequence[Tensor]]
+
+_PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm"}
+_FACTORIES = {"ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full"}
+
+
+class Operation(NamedTuple):
+    op: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    parts = (part for value in values for part in (value if isinstance(value, list | tuple) else (value,)))
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: list[Operation] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        self.operations.append(
+            Operation(op, args, kwargs, result, _tensors([*args, *kwargs.values()]), _tensors([result]))
+        )
+        return result
+
+
+@dataclass(frozen=True)
+class Tape:
+    """`replay` is None if the function cannot be taped.
+
+    `work` counts the numbers written, with matrix products weighted in. `used` tells which inputs matter.
+    """
+
+    replay: Function | None
+    operations: int
+    work: int
+    used: list[bool]
+
+
+def record(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tape]:
+    """Call `function`, and return its outputs with a tape of the call."""
+    inputs = [tensor.detach() for tensor in inputs]  # Distinct objects, even if a tensor is passed twice.
+    with _Recorder() as recorder:
+        outputs = function(*inputs)
+    return outputs, _Compiler(recorder.operations, inputs).tape(outputs)
+
+
+class _Line(NamedTuple):
+    operation: Operation
+    source: str
+    reads: list[str]
+    writes: list[str]
+    needed: bool
+
+
+class _Compiler:
+    """Writes a recording as Python source. Variables are named v0, v1, …, and everything constant c0, c1, …."""
+
+    def __init__(self, operations: list[Operation], inputs: Sequence[Tensor]) -> None:
+        self.counter = itertools.count()
+        self.constants: dict[str, Any] = {}
+        self.constant_names: dict[Any, str] = {}
+        self.variables = {id(tensor): f"v{next(self.counter)}" for tensor in inputs}
+        self.parameters = list(self.variables.values())
+        self.views: dict[Any, str] = {}
+        self.lines: list[_Line] = []
+        self.calls: dict[str, list[str]] = {}
+        self.mutated = {_storage(t) for o in operations if o.op._schema.is_mutable for t in o.outputs or o.inputs}
+        made = {_storage(t) for o in operations if not (o.op.is_view or o.op._schema.is_mutable) for t in o.outputs}
+        self.tapeable = self.mutated <= made
+        for operation in operations:
+            self._add(operation)
+
+    def _name(self, value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return "[" + ", ".join(map(self._name, value)) + "]"
+        if value is None or type(value) in (int, bool):
+            return repr(value)
+        if id(value) in self.variables:
+            return self.variables[id(value)]
+        key = _view(value) if isinstance(value, Tensor) else repr(value) if type(value) is float else id(value)
+        name = self.constant_names.setdefault(key, f"c{len(self.constant_names)}")
+        self.constants[name] = value
+        return name
+
+    def _add(self, operation: Operation) -> None:
+        op, args, kwargs, result, inputs, outputs = operation
+        reads = [self.variables[id(t)] for t in inputs if id(t) in self.variables]
+        pure = not any(_storage(t) in self.mutated for t in inputs + outputs)
+        if torch.Tag.nondeterministic_seeded in op.tags or (reads and result is not None and not outputs):
+            self.tapeable = False  # It draws random numbers, or hands a value to Python, which may branch on it.
+        if pure and (not reads or op.overloadpacket.__name__ in _FACTORIES):
+            return
+        if pure and len(reads) == 1 and isinstance(result, Tensor) and (twin := self._twin(operation, reads[0])):
+            self.variables[id(result)] = twin
+            return
+        arguments = [*map(self._name, args), *(f"{key}={self._name(value)}" for key, value in kwargs.items())]
+        call = f"{self._name(op._op)}({', '.join(arguments)})"
+        if not pure or call not in self.calls:
+            writes = self.calls[call] = [f"v{next(self.counter)}" for _ in outputs]
+            names = iter(writes)
+            many = isinstance(result, list | tuple)
+            target = (
+                "".join(f"{'_' if part is None else next(names)}, " for part in result) if many else next(names, "_")
+            )
+            self.lines.append(_Line(operation, f"{target} = {call}", reads, writes, not pure or not outputs))
+        self.variables.update(zip(map(id, outputs), self.calls[call], strict=True))
+
+    def _twin(self, operation: Operation, name: str) -> str | None:
+        """A variable that already holds the result of an operation on the one variable `name`."""
+        op, args, _, result, inputs, _ = operation
+        variable = next(t for t in inputs if id(t) in self.variables)
+        if op.is_view or op is torch.ops.aten._unsafe_view.default:  # vmap reshapes back and forth around products.
+            self.views.setdefault(_view(variable), name)
+            return self.views.get(_view(result))
+        if op.overloadpacket in (torch.ops.aten.pow, torch.ops.aten.mul) and _view(result)[1:] == _view(variable)[1:]:
+            other = args[1] if args[0] is variable else args[0] if op.overloadpacket is torch.ops.aten.mul else 0
+            return name if (torch.as_tensor(other, dtype=torch.float64) == 1).all() else None  # Autograd's x¹ and 1·x.
+        return None
+
+    def tape(self, outputs: Sequence[Tensor]) -> Tape:
+        body = [f"return {self._name(list(outputs))}"]
+        live = {self.variables.get(id(tensor)) for tensor in outputs}
+        operations = work = 0
+        for line in reversed(self.lines):
+            if line.needed or live.intersection(line.writes):
+                # Freeing each temporary at its last use lets the next operation reuse memory that is still in cache.
+                body += [f"del {name}" for name in set(line.reads) - live]
+                body.append(line.source)
+                live.update(line.reads)
+                operations, work = operations + 1, work + _work(line.operation)
+        used = [name in live for name in self.parameters]
+        if not self.tapeable:
+            return Tape(None, operations, work, used)
+        exec("\n    ".join([f"def replay({', '.join(self.parameters)}):", *reversed(body)]), self.constants)
+        return Tape(self.constants.pop("replay"), operations, work, used)
+
+
+def _view(tensor: Tensor) -> tuple[Any, ...]:
+    """Tensors with equal views are the same numbers in the same memory."""
+    if tensor.layout != torch.strided:
+        return (id(tensor),)
+    flags = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return _storage(tensor), tensor.shape, tensor.stride(), tensor.storage_offset(), flags
+
+
+def _work(operation: Operation) -> int:
+    if operation.op.is_view or operation.op is torch.ops.aten._unsafe_view.default:
+        return 0
+    size = max((t.numel() for t in operation.outputs), default=0)
+    name = operation.op.overloadpacket.__name__
+    if name in _PRODUCTS:
+        inner = operation.inputs[-2].shape[-1]
+        return size + size * inner // (2 if "bmm" in name else 10)
+    if name.startswith(("linalg_", "_linalg_")) and "norm" not in name:
+        return size * operation.inputs[0].shape[-1] // 4 if size else 0
+    return max([size, *(t.numel() for t in operation.inputs[:1])]) if "index" not in name else size

@@ -1,0 +1,98 @@
+"""Stopping rules. The stopping time τ is the first t at which x_t meets the rule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .errors import MistakeError
+from .instances import Theta
+
+if TYPE_CHECKING:
+    from .oracle import Oracle
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Stop when `residual(oracle, x)`, which is called `quantity` in words, falls below `tolerance`."""
+
+    quantity: str
+    residual: Callable[[Oracle, Tensor], Tensor]
+    tolerance: float
+
+    def check(self, oracle: Oracle, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual at x, and whether x meets the rule."""
+        residual = self.residual(oracle, x)
+        return residual, residual < self.tolerance
+
+    def log_error(self, residual: Tensor) -> Tensor:
+        """The residual on a logarithmic scale, for training. It allows for a threshold that is negative."""
+        floor = 2 * self.tolerance if -math.inf < self.tolerance < 0 else 0.0
+        return (residual - floor).clamp_min(torch.finfo(residual.dtype).tiny).log()
+
+    @property
+    def is_never(self) -> bool:
+        return self.tolerance == -math.inf
+
+    def __str__(self) -> str:
+        return "never" if self.is_never else f"{self.quantity} < {self.tolerance!r}"
+
+
+@dataclass(frozen=True)
+class _Predicate(Rule):
+    function: Callable[[Any, Theta], Any]
+
+    def check(self, oracle: Oracle, x: Tensor) -> tuple[Tensor, Tensor]:
+        met = torch.as_tensor(self.function(oracle.problem.unflatten(x), oracle.theta), device=x.device)
+        if met.dtype != torch.bool or met.numel() != 1:
+            raise MistakeError("the stopping rule must return one True or False, as in `x.norm() < 1e-3`")
+        return self.residual(oracle, x), met.reshape(())
+
+    def __str__(self) -> str:
+        return f"the function {getattr(self.function, '__name__', type(self.function).__name__)}"
+
+
+def _positive(name: str, value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"the {name} must be positive and finite, not {value}; ml.stop.never() runs to t_max")
+    return float(value)
+
+
+def loss_below(threshold: float) -> Rule:
+    """Stop when the loss, with its penalty, is below `threshold`."""
+    if math.isnan(threshold):
+        raise ValueError("the threshold must be a number, not NaN")
+    return Rule("loss", lambda oracle, x: oracle.objective(x), float(threshold))
+
+
+def gradient_below(tolerance: float) -> Rule:
+    """Stop when the gradient's norm is below `tolerance`. With a penalty, it is the shortest subgradient's."""
+    return Rule("gradient norm", lambda oracle, x: oracle.stationarity(x), _positive("tolerance", tolerance))
+
+
+def residual_below(tolerance: float, step: float | None = None) -> Rule:
+    """Stop when ‖x − prox(x − step·∇f)‖ < `tolerance`. The step defaults to 1/smoothness, or 1 if that is unknown."""
+
+    def residual(oracle: Oracle, x: Tensor) -> Tensor:
+        size = step or (1.0 if oracle.smoothness is None else 1 / oracle.smoothness)
+        # Far from the origin a step can vanish in rounding; the second term keeps that from passing as a solution.
+        return (x - oracle.prox(x - size * oracle.gradient(x), size)).norm() + torch.finfo(x.dtype).eps * x.norm()
+
+    suffix = "" if step is None else f" at step {_positive('step', step):.12g}"
+    return Rule(f"proximal residual{suffix}", residual, _positive("tolerance", tolerance))
+
+
+def never() -> Rule:
+    """Run for all `t_max` steps. Reaching `t_max` then does not count against the convergence conditions."""
+    return loss_below(-math.inf)
+
+
+def when(function: Callable[[Any, Theta], Any], differentiable: bool) -> Rule:
+    """The rule for a function of (x, θ). Progress is measured by the gradient, or else by the loss."""
+    measure = gradient_below(1.0) if differentiable else loss_below(0.0)
+    return _Predicate(measure.quantity, measure.residual, math.nan, function)

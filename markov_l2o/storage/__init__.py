@@ -1,0 +1,1 @@
+"""Saved solvers. `docs/files.md` describes the format."""

@@ -1,0 +1,164 @@
+"""Saving and loading a solver as one safetensors file."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .. import stop, trees
+from ..algorithm import Algorithm, Deploys, Fixed, as_algorithm
+from ..certificates.certificate import Certificate
+from ..files import replacing
+from ..isolation import seeded
+from ..learning.chart import Chart
+from ..learning.measures import Drawn, Gaussian, Table, Traced
+from ..problem import Problem
+from ..process.kernel import Kernel
+from ..solver import Solver
+from . import fingerprint
+from .encoding import decode, encode
+
+FORMAT = 1
+
+_GUIDE_DRAWS = 1024
+
+
+def save(solver: Solver, path: Path) -> None:
+    chart, fixed = solver.posterior.chart, isinstance(solver.deployed, Fixed)
+    alpha = solver.alpha if fixed else chart.alpha(chart.moments[0])
+    content = {
+        "algorithm": solver.algorithm,
+        "alpha": alpha,
+        "fixed": fixed,
+        "measured": list(chart.measured),
+        "frozen": chart.frozen,
+        "prior": _measure_parts(solver.prior.measure),
+        "posterior": _measure_parts(solver.posterior.measure),
+        "seen": solver.posterior.seen(),
+        "history": torch.tensor(solver.history, dtype=torch.float64),
+        "probes": _probes(solver.problem, Fixed(solver.algorithm, alpha)),
+    }
+    tensors: dict[str, Tensor] = {}
+    metadata = {
+        "format_version": str(FORMAT),
+        "certificate": json.dumps(solver.certificate.to_dict()),
+        "problem": json.dumps(fingerprint.facts(solver.problem)),
+        "content": json.dumps({name: encode(value, name, tensors) for name, value in content.items()}),
+    }
+    with replacing(path) as temporary:
+        temporary.write_bytes(safetensors.torch.save(tensors, metadata | {"checksum": _checksum(metadata, tensors)}))
+
+
+def load(path: str | Path, problem: Problem, algorithm: Algorithm | Deploys | None = None) -> Solver:
+    """Open a saved solver. No code is run from the file, so an `algorithm` of your own class must be passed again.
+
+    Raises `ValueError` if `problem` or `algorithm` is not the one that was certified. A problem that holds your own
+    instances is taken to come from the certified distribution.
+    """
+    return read(Path(path), problem, algorithm, same_law=True)
+
+
+def read(path: Path, problem: Problem, algorithm: Algorithm | Deploys | None, same_law: bool) -> Solver:
+    metadata, tensors = _open(path)
+    encoded = json.loads(metadata["content"])
+    content = {name: decode(value, tensors) for name, value in encoded.items() if name != "algorithm"}
+    inner = decode(encoded["algorithm"], tensors) if algorithm is None else as_algorithm(algorithm)
+    fixed = Fixed(inner, content["alpha"], content["seen"])
+    differences = _problem_differences(problem, json.loads(metadata["problem"]), content["probes"], same_law)
+    if differences := differences or _algorithm_differences(problem, fixed, content["probes"]):
+        raise ValueError(f"the certificate in {path} would not apply: {'; '.join(differences)}")
+    chart = Chart(problem, inner, {key: fixed.alpha[key] for key in content["measured"]}, content["frozen"])
+    prior, posterior = (
+        Drawn(chart, _measure(content[name], chart), content["seen"]) for name in ("prior", "posterior")
+    )
+    certificate = Certificate.from_dict(json.loads(metadata["certificate"]))
+    deployed = fixed if content["fixed"] else posterior
+    return Solver(problem, deployed, certificate, prior, posterior, tuple(content["history"].tolist()))
+
+
+def _open(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or is not a saved solver ({error}); restore it or learn again") from error
+    if "format_version" not in metadata:
+        raise ValueError(f"{path} is a safetensors file, but not a solver saved by markov_l2o")
+    if metadata["format_version"] != str(FORMAT):
+        raise ValueError(f"{path} has format version {metadata['format_version']}, not {FORMAT}; upgrade markov_l2o")
+    if metadata.pop("checksum", None) != _checksum(metadata, tensors):
+        raise ValueError(f"{path} is damaged: it was changed after it was saved; restore it or learn again")
+    return metadata, tensors
+
+
+def _checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name}{tuple(tensor.shape)}".encode() + tensor.numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _measure_parts(measure: Any) -> dict[str, Tensor]:
+    if isinstance(measure, Traced) and measure.program is not None:  # A user's guide is code, so its draws are kept.
+        with seeded(0):
+            points, counts = measure.sample((_GUIDE_DRAWS,)).unique(dim=0, return_counts=True)
+        measure = Table(points, counts.double().log())
+    if isinstance(measure, Table):
+        return {"points": measure.points, "logits": measure.logits}
+    return {} if isinstance(measure, Traced) else {"loc": measure.loc, "scale": measure.scale, "factor": measure.factor}
+
+
+def _measure(parts: dict[str, Tensor], chart: Chart) -> Any:
+    return Table(**parts) if "points" in parts else Gaussian(**parts) if parts else Traced(chart)
+
+
+def _probes(problem: Problem, fixed: Fixed) -> dict[str, Any]:
+    kernel, theta = Kernel(problem, fixed, detailed=False), fingerprint.averages(problem)
+    points, noise = fingerprint.probe_points(problem, theta), fingerprint.probe_noise(kernel)
+    probes = {
+        "theta": theta,
+        "points": points,
+        "behaviour": fingerprint.behaviour(problem, theta, points),
+        "random": fingerprint.random_numbers(),
+        "drawn": callable(problem.theta),
+        "noise": noise,
+        "steps": fingerprint.first_steps(kernel, theta, noise, fixed.alpha),
+    }
+    if not isinstance(problem.stop, stop.Rule):
+        boundary = fingerprint.stopping_boundary(kernel, theta)
+        probes |= {"boundary": boundary, "stops": fingerprint.stops(problem, theta, boundary)}
+    return probes
+
+
+def _problem_differences(problem: Problem, saved: dict[str, Any], probes: dict[str, Any], same_law: bool) -> list[str]:
+    facts, theta = fingerprint.facts(problem), probes["theta"]
+    if differences := [
+        f"the {name} was {saved[name]} and is now {facts[name]}" for name in saved if saved[name] != facts[name]
+    ]:
+        return differences
+    now = fingerprint.behaviour(problem, theta, probes["points"])
+    names = [
+        name for name, then in probes["behaviour"].items() if not fingerprint.agree(now[name], then, problem.dtype)
+    ]
+    if "boundary" in probes and not torch.equal(fingerprint.stops(problem, theta, probes["boundary"]), probes["stops"]):
+        names.append("stopping rule or its tolerance")
+    comparable = same_law and callable(problem.theta) and probes["drawn"]
+    if comparable and trees.same(fingerprint.random_numbers(), probes["random"], 1e-6):
+        drawn = fingerprint.averages(problem)
+        names += [] if trees.same([drawn[key] for key in theta], theta, 1e-5) else ["distribution of θ"]
+    return [f"the {name} differs" for name in names]
+
+
+def _algorithm_differences(problem: Problem, fixed: Fixed, probes: dict[str, Any]) -> list[str]:
+    kernel = Kernel(problem, fixed, detailed=False)
+    steps = fingerprint.first_steps(kernel, probes["theta"], probes["noise"], fixed.alpha)
+    same_noise = trees.same(fingerprint.probe_noise(kernel), probes["noise"], 1e-5)
+    same_generator = trees.same(fingerprint.random_numbers(), probes["random"], 1e-6)
+    if trees.same(steps, probes["steps"], 1e-3) and (same_noise or not same_generator):
+        return []
+    return [f"{fixed.label()} takes other steps than the algorithm that was saved"]

@@ -1,0 +1,158 @@
+"""Telling whether a problem or an algorithm is still the one that was certified.
+
+Code cannot be stored safely, so its behaviour is: the values it gives at a few stored inputs. The θ among those are
+averages of instances, so no instance of the user's is written to a file.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..algorithm import Seen
+from ..instances import Theta
+from ..isolation import Stream, one_thread, seeded
+from ..oracle import Oracle
+from ..precision import Promote
+from ..problem import Problem
+from ..process.kernel import Kernel
+from ..process.rollout import rollout
+
+Tensors = dict[str, Tensor]
+
+_STEPS = 3
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
+
+
+def facts(problem: Problem) -> dict[str, Any]:
+    """What can be compared in words."""
+    shapes = problem.shapes
+    return {
+        "stopping rule": str(problem.rule),
+        "t_max": problem.t_max,
+        "precision": str(problem.dtype),
+        "shape of the start": [[k, list(s)] for k, s in shapes.items()] if isinstance(shapes, dict) else list(shapes),
+        "shape of θ": {key: list(value.shape) for key, value in sorted(problem.examples[0].items())},
+        "penalty": problem.penalty and problem.penalty.name,
+        "mini-batch": problem.rows and [sorted(problem.rows.keys), problem.rows.count, problem.rows.batch],
+    }
+
+
+def averages(problem: Problem) -> Theta:
+    """Two values of θ, each the average of half of the examples or of the instances."""
+    pool = trees.stack(problem.examples) if callable(problem.theta) else problem.theta
+
+    def middle(values: Tensor) -> Tensor:
+        return values.mean(0) if values.is_floating_point() else values.long().median(0).values.to(values.dtype)
+
+    return {key: torch.stack([middle(v[::2]), middle(v[len(v) > 1 :: 2])]) for key, v in pool.items()}
+
+
+def random_numbers() -> Tensor:
+    """If these change between versions of torch, so do the examples, and the law of θ cannot be compared."""
+    with seeded(0):
+        return torch.cat(
+            [torch.rand(20), torch.randn(20), torch.randn(20, dtype=torch.float64), torch.randint(99, (4,))]
+        )
+
+
+def probe_points(problem: Problem, theta: Theta) -> Tensor:
+    """For each θ, points at four distances from the start."""
+    with seeded(0), Promote(problem.dtype):
+        starts = torch.stack([problem.initial_point(trees.take(theta, i)) for i in range(2)])[:, None]
+        spreads = torch.tensor([0.0, 0.01, 0.3, 10.0])[:, None]
+        return starts + spreads * (1 + starts.abs()) * torch.randn(2, 4, problem.dimension)
+
+
+def behaviour(problem: Problem, theta: Theta, points: Tensor) -> Tensors:
+    """What each part of the problem gives at the probes, under the name that a message would use."""
+
+    def declared(oracle: Oracle, x: Tensor) -> Any:
+        optimum = problem.optimum(oracle.theta) if callable(problem.optimum) else problem.optimum
+        return [torch.nan if value is None else float(value) for value in (optimum, oracle.smoothness)]
+
+    parts: dict[str, Callable[[Oracle, Tensor], Any]] = {
+        "start": lambda oracle, x: problem.initial_point(oracle.theta),
+        "loss": lambda oracle, x: oracle.loss(x),
+        "penalty": lambda oracle, x: torch.cat([oracle.penalty(x)[None], oracle.prox(x, 1e-3), oracle.prox(x, 1.0)]),
+        "declared optimum or smoothness": declared,
+    }
+    return {
+        name: _table(problem, theta, points[:, : 1 if name == "start" else None], part) for name, part in parts.items()
+    }
+
+
+def _table(problem: Problem, theta: Theta, points: Tensor, part: Callable[[Oracle, Tensor], Any]) -> Tensor:
+    rows = []
+    for i, batch in enumerate(points):
+        for x in batch:
+            try:
+                with seeded(0), torch.no_grad(), Promote(problem.dtype):
+                    value = part(Oracle(problem, trees.take(theta, i), vectorised=False), x)
+                rows.append(torch.as_tensor(value, dtype=torch.float64).flatten())
+            except Exception:  # Failing at a probe is behaviour too.
+                rows.append(torch.tensor([torch.nan], dtype=torch.float64))
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    return trees.same(list(ours), list(theirs), _TOLERANCES[dtype])
+
+
+def stops(problem: Problem, theta: Theta, points: Tensor) -> Tensor:
+    """Whether the stopping rule holds at each point, for the first θ."""
+    return _table(problem, theta, points[None], lambda oracle, x: problem.rule.check(oracle, x)[1])[:, 0] == 1
+
+
+def stopping_boundary(kernel: Kernel, theta: Theta) -> Tensor:
+    """Two points just outside and just inside the stopping set, which pin down a rule that is a user's function."""
+    problem = kernel.problem
+    run = rollout(kernel, trees.take(theta, slice(1)), 1, 0, keep=["x"])
+    inside = torch.cat([part.flatten() for part in trees.leaves(run.x)])
+    outside = probe_points(problem, theta)[0, 0]
+    end = inside
+    for _ in range(200 if run.solved else 0):
+        if (inside - outside).norm() <= 1e-3 * (inside - end).norm():
+            break
+        middle = (inside + outside) / 2
+        outside, inside = (outside, middle) if stops(problem, theta, middle[None]) else (middle, inside)
+    gap = inside - outside if run.solved else torch.zeros_like(inside)
+    return torch.stack([outside - gap, inside + gap])
+
+
+def probe_noise(kernel: Kernel) -> list[Tensor]:
+    return [leaf.contiguous() for leaf in kernel.noise.draw_leaves(_STEPS, Stream(0))]
+
+
+def first_steps(kernel: Kernel, theta: Theta, noise: list[Tensor], alpha: dict[str, Any]) -> Tensor:
+    """How x moves in the first steps on the first θ, under the given noise and α."""
+    runs = rollout(
+        kernel,
+        trees.take(theta, slice(1)),
+        1,
+        0,
+        alpha=trees.take(alpha, None),
+        noise=lambda ids, taken: [leaf[taken.clamp_max(_STEPS - 1)] for leaf in noise],
+        keep=["iterates"],
+        horizon=min(_STEPS, kernel.problem.t_max),
+    )
+    path = torch.cat([part.reshape(part.shape[1], -1) for part in trees.leaves(runs.iterates)], 1)
+    return path - path[0]
+
+
+def job_name(kernel: Kernel, data: Seen, *settings: object) -> str:
+    """A name that changes whenever a call of `learn` would train differently."""
+    problem, theta = kernel.problem, averages(kernel.problem)
+    words = re.sub(r"0x[0-9a-f]+", "", repr((facts(problem), kernel.algorithm, sorted(data.instances), settings)))
+    digest = hashlib.sha256(words.encode())
+    with one_thread():
+        steps = first_steps(kernel, theta, probe_noise(kernel), kernel.alpha.example)
+        for leaf in trees.leaves(
+            (theta, behaviour(problem, theta, probe_points(problem, theta)), kernel.alpha.example, steps)
+        ):
+            digest.update(leaf.double().numpy().tobytes())
+    return f"learn-{digest.hexdigest()[:16]}"
