@@ -1,13 +1,18 @@
 """What a solver returns, and whether it contradicts the certificate."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from . import bounds
+from . import bounds, instances
 from .certificates.certificate import Certificate, percent
+from .errors import whole_number
+from .isolation import derive
+from .process.blocks import Problems, run_all
+from .process.kernel import Kernel
 from .process.ledger import Status
 from .process.runs import Runs
 
@@ -31,7 +36,7 @@ class Solution:
 
     @property
     def status(self) -> Any:
-        """ "solved", "timed out" or "diverged"; for a batch, an array of them."""
+        """One of "solved", "timed out" or "diverged"; for a batch, an array of them."""
         words = np.array([str(status) for status in Status])[self.codes.numpy()]
         return words if self.codes.dim() else str(words)
 
@@ -58,7 +63,17 @@ class Solution:
         )
 
 
-def drift(runs: Runs, certificate: Certificate) -> str | None:
+def solve(kernel: Kernel, theta: Any, seed: int, certificate: Certificate | None) -> Solution:
+    data, single = instances.conform(theta, kernel.problem.examples[0])
+    runs = run_all(kernel, Problems.given(kernel.problem, data, derive("solve", whole_number("seed", seed, 0))), ["x"])
+    warning = None if single or certificate is None else _drift(runs, certificate)
+    if warning:
+        warnings.warn(warning, stacklevel=3)
+    runs = runs[0] if single else runs
+    return Solution(runs.x, runs.final_loss, runs.steps, runs.ledger["status"], warning, runs.error)
+
+
+def _drift(runs: Runs, certificate: Certificate) -> str | None:
     """Test the batch against the claims on the stopping time and the share solved."""
     n, t_max, findings = len(runs), runs.setting.t_max, []
     if "stopping_time" in certificate:

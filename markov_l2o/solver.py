@@ -1,22 +1,18 @@
 """What learning hands back: an algorithm that is ready to use, with its certificate."""
 
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import instances, trees
+from . import trees
 from .algorithm import Algorithm, Alpha, Fixed
 from .certificates.certificate import Certificate
-from .errors import whole_number
-from .isolation import derive
 from .learning.measures import Drawn
 from .problem import Problem
-from .process.blocks import Problems, run_all
 from .process.kernel import Kernel
-from .solution import Solution, drift
+from .solution import Solution, solve
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,16 +47,9 @@ class Solver:
 
         A batch that contradicts the certificate raises a warning, which is also the solution's `drift`.
         """
-        data, single = instances.conform(theta, self.problem.examples[0])
         if str(device) not in self._kernels:
             self._kernels[str(device)] = Kernel(self.problem, self.deployed, detailed=False, device=device)
-        problems = Problems.given(self.problem, data, derive("solve", whole_number("seed", seed, 0)))
-        runs = run_all(self._kernels[str(device)], problems, ["x"])
-        warning = None if single else drift(runs, self.certificate)
-        if warning:
-            warnings.warn(warning, stacklevel=2)
-        runs = runs[0] if single else runs
-        return Solution(runs.x, runs.final_loss, runs.steps, runs.ledger["status"], warning, runs.error)
+        return solve(self._kernels[str(device)], theta, seed, self.certificate)
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file, in one step. `ml.load` reads it."""

@@ -45,11 +45,16 @@ class Basis(ABC):
         return {"curvature": torch.ones(problem.dimension), "calibrated": torch.tensor(False)}
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
-        """The root mean square response of the gradient to random signs in every direction at once."""
+        """The scaling that gives each row of the Hessian the same length (Ruiz, 2001), estimated from random signs."""
         count = min(len(examples.end), max(4, 2**17 // problem.dimension))
-        probes = torch.randint(2, (count, 16, problem.dimension)).to(problem.dtype) * 2 - 1
-        responses = self.coefficients({}, problem, _responses(examples, self.vector({}, problem, probes)))
-        return _entries(responses.square().mean(1).sqrt().mean(0))
+        curvature = examples.end.new_ones(problem.dimension)
+        for probes in (4, 4, 4, 16):
+            signs = torch.randint(2, (count, probes, problem.dimension)) * 2 - 1
+            directions = self.vector({}, problem, signs * curvature.rsqrt())
+            size = directions.square().mean().sqrt()
+            responses = size * self.coefficients({}, problem, _responses(examples, directions / size))
+            curvature = _entries(responses.square().mean(1).sqrt().mean(0) * curvature.sqrt())["curvature"]
+        return _entries(curvature)
 
 
 def _responses(examples: Examples, directions: Tensor) -> Tensor:

@@ -47,5 +47,7 @@ def default_menu(problem: Problem) -> Menu:
     if problem.penalty is not None:
         reserve = ProximalNewton() if problem.dimension <= _NEWTON_LIMIT else None
         return Menu([ProximalSplitting(basis) for basis in bases], FISTA(), reserve)
-    kind = QuasiNewton if problem.rows is None else AveragedPolyak
-    return Menu([kind(basis) for basis in bases])
+    if problem.rows is not None:
+        return Menu([AveragedPolyak(basis) for basis in bases])
+    pictures = [QuasiNewton(Cosine(), edges=True)] if Cosine() in bases and len(problem.shapes) > 1 else []
+    return Menu([*map(QuasiNewton, bases), *pictures])

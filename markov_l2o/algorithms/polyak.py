@@ -44,11 +44,11 @@ class AveragedPolyak(MiniBatch):
         return self.basis.uncalibrated(problem) | {
             "damping": normal("damping", -6.0, 2.0),
             "power": normal("power", 0.6, 0.2),
-            "rate": normal("rate", 0.0, 1.0),
+            "rate": normal("rate", 0.5, 1.0),
             "momentum": normal("momentum", 0.5, 1.0),
-            "memory": normal("memory", -1.0, 1.0),
+            "memory": normal("memory", -1.5, 1.0),
             "average": normal("average", -2.0, 1.0),
-            "decay": normal("decay", -7.0, 1.5),
+            "decay": normal("decay", -8.0, 1.5),
             "groups": normal("groups", 0.0, 0.5, groups),
         }
 

@@ -1,5 +1,6 @@
 """The learned algorithm for smooth losses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..algorithm import Algorithm, Alpha, Examples
 from ..oracle import Oracle, slack
 from ..problem import Problem
+from . import edges
 from .bases import Basis, Diagonal
 from .parameters import normal, preconditioner, require_smooth
 from .secants import Secants, dot
@@ -39,23 +41,25 @@ class QuasiNewton(Algorithm):
     A small network scales each step from features that do not depend on the loss's units. A trial point that raises
     the loss is rejected. Where the loss proves quadratic along a step, the next one starts from the exact minimum on
     that line at no cost, so that on a quadratic this is preconditioned conjugate gradients. `memory` defaults to 16
-    pairs, or 6 above 1,024 dimensions.
+    pairs, or 4 above 1,024 dimensions. `edges` adds longer steps where x, a picture, jumps.
     """
 
     basis: Basis = field(default_factory=Diagonal)
+    edges: bool = False
     memory: int | None = None
 
     def prior(self, problem: Problem) -> Alpha:
         require_smooth(self, problem)
         hidden = torch.arange(_HIDDEN * _FEATURES).double().square().sin().reshape(_HIDDEN, _FEATURES) / 2
-        return self.basis.uncalibrated(problem) | {
+        fixed = self.basis.uncalibrated(problem) | (edges.prior() if self.edges else {})
+        return fixed | {
             "damping": normal("damping", -10.0, 4.0),
             "power": normal("power", 1.0, 0.15),
             "first": normal("first", 0.0, 1.0),
             "stride": normal("stride", 0.0, 0.15),
             "boost": normal("boost", 0.0, 0.5),
             "late": normal("late", torch.tensor([0.0, 0.0]), 0.4),
-            "blend": normal("blend", 0.2, 0.25),
+            "blend": normal("blend", 0.0 if self.edges else 0.2, 0.1 if self.edges else 0.25),
             "quadratic": normal("quadratic", -5.0, 2.0),
             "weights": normal("weights", 0.0, 1.0, problem.dimension),
             "hidden": normal("hidden", hidden, 0.1),
@@ -63,12 +67,25 @@ class QuasiNewton(Algorithm):
         }
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
-        return self.basis.calibrate(problem, examples)
+        return self.basis.calibrate(problem, examples) | (edges.calibrate(problem, examples) if self.edges else {})
+
+    def _initial_matrix(self, alpha: Alpha, problem: Problem, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """The product with the preconditioner at x, in the basis."""
+        metric = _metric(alpha)
+        if not self.edges:
+            return lambda v: metric * v
+        extra, unit = edges.diagonal(alpha, problem, x), alpha["curvature"].max()
+
+        def product(v: Tensor) -> Tensor:
+            at_edges = self.basis.coefficients(alpha, problem, extra * self.basis.vector(alpha, problem, (v / unit).float()))
+            return metric * v + at_edges
+
+        return product
 
     def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
         gradient, loss = self.basis.coefficients(alpha, oracle.problem, oracle.gradient(x)), oracle.loss(x)
         scale = alpha["first"].exp() * torch.where(alpha["calibrated"], 1.0, 1 / gradient.norm())
-        secants, one = Secants.empty(self.memory or (16 if len(x) <= 1024 else 6), x), torch.ones_like(loss)
+        secants, one = Secants.empty(self.memory or (16 if len(x) <= 1024 else 4), x), torch.ones_like(loss)
         return State(x, x, loss, gradient, -scale * _metric(alpha) * gradient, secants, scale, one, slack(loss), one)
 
     def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: None) -> State:
@@ -85,7 +102,9 @@ class QuasiNewton(Algorithm):
         length = torch.where(quadratic, -slope / sy.where(quadratic, 1.0), accepted.to(s.dtype))
         gradient = state.gradient + length * y
 
-        yy, ss = dot(y, metric * y), dot(s, s / metric)
+        anchor = state.anchor + length * move
+        initial = self._initial_matrix(alpha, oracle.problem, anchor)
+        yy, ss = dot(y, initial(y)), dot(s, s / metric)
         usable = trial.finite & (sy > 1e-8 * (yy * ss).sqrt()) & (accepted | (trial.change < -100 * slope))
         short, long = (a.where(usable, 1.0) / b.where(usable, 1.0) for a, b in ((sy, yy), (ss, sy)))
         scale = torch.where(usable, short * (long / short) ** alpha["blend"], state.scale)
@@ -102,10 +121,10 @@ class QuasiNewton(Algorithm):
         secants = state.secants.pushed(s, y, usable)
         return State(
             keep_better(oracle, point, state.x, trial.finite, state.noise)[0],
-            state.anchor + length * move,
+            anchor,
             torch.where(accepted, oracle.loss(point) - (1 - length) ** 2 * sy / 2, state.loss),
             gradient,
-            -trust * stride * secants.solve(gradient, scale * boost * metric),
+            -trust * stride * secants.solve(gradient, lambda v: scale * boost * initial(v)),
             secants,
             scale,
             trust,

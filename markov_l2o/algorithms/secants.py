@@ -1,5 +1,6 @@
 """The limited memory of BFGS, in compact form (Byrd, Nocedal and Schnabel, 1994)."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -32,8 +33,8 @@ class Secants(NamedTuple):
         inverse = torch.cat([torch.nn.functional.pad(kept, (0, 0, 0, 1)), column[:, None]], 1)
         return Secants(*(torch.cat([old[1:], new[None]]) for old, new in zip(self, (s, y, sy), strict=False)), inverse)
 
-    def solve(self, gradient: Tensor, initial: Tensor) -> Tensor:
-        """H·gradient, where H is the diagonal matrix `initial` after a BFGS update by each pair."""
+    def solve(self, gradient: Tensor, initial: Callable[[Tensor], Tensor]) -> Tensor:
+        """H·gradient, where H is the matrix that `initial` multiplies by, after a BFGS update by each pair."""
         a = dot(self.inverse, dot(self.s, gradient))
-        r = initial * (gradient - a @ self.y)
+        r = initial(gradient - a @ self.y)
         return r + dot(self.inverse.T, self.sy * a - dot(self.y, r)) @ self.s

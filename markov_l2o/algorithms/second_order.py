@@ -36,7 +36,7 @@ class LBFGS(Algorithm):
 
     def step(self, alpha: Alpha, oracle: Oracle, state: Search, eta: None) -> Search:
         x, gradient = state.x, oracle.gradient(state.x)
-        s = -state.length * state.secants.solve(gradient, state.scale)
+        s = -state.length * state.secants.solve(gradient, lambda v: state.scale * v)
         point = x + s
         trial = Trial.of(
             gradient, s, oracle.gradient(point) - gradient, oracle.loss(point) - oracle.loss(x), state.noise

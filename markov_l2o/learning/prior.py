@@ -89,15 +89,18 @@ class Trainer:
         ends = evaluate(z[None], self.train[: len(self.held)], measure=flat_x, keep=["x"])
         start = Version(evaluate, z, spread, float(ends["steps"].mean()), float(ends["steps"].mean()))
 
-        versions = _leaders([self._calibrated(algorithm, ends["x"][0]) for algorithm in menu.candidates], 3)
+        versions = _leaders([self._calibrated(algorithm, ends["x"][0]) for algorithm in menu.candidates], 2)
         self.seconds = min(
             max(6 * n * _run_seconds(versions[0].evaluate, versions[0].steps), _LEAST_SECONDS), _MOST_SECONDS
         )
-        versions = _leaders([self._searched(version, 7, 0.25 / len(versions)) for version in versions], 2)
+        versions = _leaders([self._searched(version, 7, 0.25 / len(versions)) for version in versions], 1.5)
         self.held = self.held_back[: _affordable(versions[0].evaluate, versions[0].steps, 0.03 * self.seconds, 24, 500)]
-        best = _best(*(self._descended(self._again(version), 100, 0.25 / len(versions)) for version in versions))
-        best = self._descended(best, 200, 0.25)
-        best = self._searched(best, 20, max(0.2, 1 - self.workshop.spent / self.seconds))
+        versions = [self._again(version) for version in versions]
+        best = _best(*(self._descended(version, 100, 0.12) for version in versions))
+        if best not in versions:
+            best = self._descended(best, 200, 0.25)
+        left = max(0.2, 1 - self.workshop.spent / self.seconds)
+        best = self._searched(best, *((20, left) if best.steps > _FEW_STEPS else (10, 0.1)))
 
         if best.score > start.score / 3:
             best = self._newer(self._again(start), best)

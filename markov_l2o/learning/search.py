@@ -29,14 +29,14 @@ def search(
     for generation in range(generations):
         if workshop.spent >= deadline or not len(z):
             break
-        horizon = min(t_max, int(4 * steps) + 5)
+        horizon = min(t_max, int(2 * steps) + min(int(2 * steps), 100) + 5)
         allowance = (deadline - workshop.spent) / (generations - generation)
         affordable = allowance / (4 * pairs * (steps + 1) * evaluate.kernel.seconds_per_run)
         shared = rows[torch.randperm(len(rows), generator=generator)[: min(max(int(affordable), 1), 24)]]
         noise = torch.randn(pairs, len(z), generator=generator, dtype=torch.float64)
         noise = torch.cat([noise, -noise])
-        efforts = evaluate(z + spread * noise, shared, horizon)["effort"].mean(1)
-        weights = utilities(efforts)
+        efforts = evaluate(z + spread * noise, shared, horizon)["effort"]
+        weights = utilities(efforts.sqrt().mean(1))  # The root keeps one unlucky run from deciding a rank.
         z, spread = z + spread * (weights @ noise), 0.96 * spread * (0.25 * weights @ (noise.square() - 1)).exp()
-        steps = min(t_max, (steps + float(efforts.quantile(0.25))) / 2)
+        steps = min(t_max, (steps + float(efforts.mean(1).quantile(0.25))) / 2)
     return z, spread

@@ -52,7 +52,7 @@ def decode(data: Any, tensors: dict[str, Tensor]) -> Any:
             return _CLASSES[name](**decode(fields, tensors))
         case {"own": name}:
             raise NeedsAlgorithmError(
-                f"this solver uses your own class {name}; pass it: ml.load(path, problem, {name}())"
+                f"this solver uses your own class {name}; pass it, as ml.load(path, problem, {name}()) or --class file.py:{name}"
             )
         case list():
             return [decode(part, tensors) for part in data]

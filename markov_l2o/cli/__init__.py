@@ -1,0 +1,143 @@
+"""The command line. Nothing heavy is imported until a command runs, so `--help` is quick."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Learn an optimization algorithm for a class of problems, and certify it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Problem = Annotated[str, typer.Argument(help="A name from `list`, or file.py:name.", show_default=False)]
+Algorithm = Annotated[str, typer.Option(help="A name from `list`, file.py:name, or a saved solver.")]
+Own = Annotated[str | None, typer.Option("--class", help="file.py:name of the algorithm inside a saved solver, if it is yours.")]
+Data = Annotated[Path | None, typer.Option(help="An .npz of instances, or an image or folder for the imaging problems.")]
+Count = Annotated[int | None, typer.Option("--n", help="The number of problems.")]
+Delta = Annotated[float, typer.Option(help="The certificate may be wrong with this probability.")]
+Seed = Annotated[int, typer.Option(help="The same seed gives the same result.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the certificate as JSON and nothing else.")]
+Device = Annotated[str, typer.Option(help="cpu or cuda.")]
+Scheduler = Annotated[str | None, typer.Option(help="The address of a Dask scheduler to run on.")]
+Claims = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--claim",
+        help="Certify these in place of the defaults: default, stopping_time, solved, rate, convergence_conditions, "
+        "oracle_calls, band, quantile:P, error_quantile:P, or file.py:name. Repeat it for several.",
+    ),
+]
+Quantiles = Annotated[list[float] | None, typer.Option("--quantile", help="Also certify a budget for this share of problems.")]
+
+
+@app.command("list")
+def list_names() -> None:
+    """List the built-in problems and algorithms."""
+    from .names import listing
+
+    print(listing())
+
+
+@app.command()
+def learn(
+    problem: Problem,
+    algorithm: Annotated[str | None, typer.Option(help="A name from `list`, or file.py:name. By default it is chosen.")] = None,
+    data: Data = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for the solver, its certificate and a figure.")] = None,
+    n: Count = None,
+    n_prior: Annotated[int | None, typer.Option(help="The number of problems for the prior.")] = None,
+    delta: Delta = 0.05,
+    seed: Seed = 0,
+    claim: Claims = None,
+    quantile: Quantiles = None,
+    objective: Annotated[str | None, typer.Option(help="stopping-time-theorem, rate-theorem or convergence-theorem.")] = None,
+    json: Json = False,
+    device: Device = "cpu",
+    scheduler: Scheduler = None,
+) -> None:
+    """Learn a solver and print its certificate. With --out, running an interrupted command again resumes it."""
+    from . import commands, names
+
+    options = {"n": n, "n_prior": n_prior, "delta": delta, "seed": seed, "device": device}
+    asked = {"claims": names.claims(claim, quantile), "objective": names.objective(objective)}
+    with commands.running(scheduler) as executor:
+        certificate = commands.learn(problem, algorithm, data, out, executor=executor, **options, **asked)
+    commands.show(certificate, json)
+
+
+@app.command()
+def certify(
+    problem: Problem,
+    algorithm: Algorithm,
+    own: Own = None,
+    data: Data = None,
+    n: Count = None,
+    delta: Delta = 0.05,
+    seed: Seed = 0,
+    claim: Claims = None,
+    quantile: Quantiles = None,
+    baseline: Annotated[str | None, typer.Option(help="Also certify the speed-up over this algorithm.")] = None,
+    json: Json = False,
+    device: Device = "cpu",
+    scheduler: Scheduler = None,
+) -> None:
+    """Certify a fixed algorithm on fresh problems, or on held-out instances."""
+    from . import commands, names
+
+    options = {"n": n, "delta": delta, "seed": seed, "device": device, "claims": names.claims(claim, quantile)}
+    with commands.running(scheduler) as executor:
+        certificate = commands.certify(problem, algorithm, own, data, baseline, executor=executor, **options)
+    commands.show(certificate, json)
+
+
+@app.command()
+def sample(
+    problem: Problem,
+    algorithm: Algorithm,
+    out: Annotated[Path, typer.Option(help="A NetCDF file for ArviZ.")],
+    own: Own = None,
+    data: Data = None,
+    n: Count = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    scheduler: Scheduler = None,
+) -> None:
+    """Sample trajectories."""
+    from . import commands
+
+    with commands.running(scheduler) as executor:
+        runs = commands.sample(problem, algorithm, own, data, out, n=n, seed=seed, device=device, executor=executor)
+    print(runs)
+
+
+@app.command()
+def solve(
+    problem: Problem,
+    algorithm: Algorithm,
+    data: Annotated[Path, typer.Option(help="An .npz of instances.")],
+    out: Annotated[Path, typer.Option(help="An .npz for x, loss, steps, solved and status.")],
+    own: Own = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+) -> None:
+    """Solve instances."""
+    from . import commands
+
+    with commands.running(None):
+        solution = commands.solve(problem, algorithm, own, data, out, seed, device)
+    print(solution)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app()
+    except (ValueError, OSError, MemoryError) as error:
+        print(f"error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        sys.exit(1)
