@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import trees
-
 CPU = torch.device("cpu")
 
 
@@ -19,10 +17,12 @@ class Promote(TorchFunctionMode):
         self.dtype, self.device = dtype, device
 
     def _convert(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._convert, value))
         if not isinstance(value, torch.Tensor):
             return value
         return value.to(device=self.device, dtype=self.dtype if value.is_floating_point() else None)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = trees.apply(self._convert, (args, kwargs or {}))
-        return self._convert(func(*args, **kwargs))
+        options = {name: self._convert(value) for name, value in (kwargs or {}).items()}
+        return self._convert(func(*self._convert(args), **options))

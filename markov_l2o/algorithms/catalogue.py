@@ -1,6 +1,8 @@
 """The algorithms by name, and those that `learn` chooses among."""
 
+import dataclasses
 from collections.abc import Callable
+from functools import partial
 
 from ..algorithm import Algorithm
 from ..learning.prior import Menu
@@ -50,4 +52,5 @@ def default_menu(problem: Problem) -> Menu:
     if problem.rows is not None:
         return Menu([AveragedPolyak(basis) for basis in bases])
     pictures = [QuasiNewton(Cosine(), edges=True)] if Cosine() in bases and len(problem.shapes) > 1 else []
-    return Menu([*map(QuasiNewton, bases), *pictures])
+    longer = partial(dataclasses.replace, memory=64) if 16 < problem.dimension <= 512 else None
+    return Menu([*map(QuasiNewton, bases), *pictures], upgrade=longer)

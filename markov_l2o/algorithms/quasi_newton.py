@@ -58,8 +58,9 @@ class QuasiNewton(Algorithm):
             "first": normal("first", 0.0, 1.0),
             "stride": normal("stride", 0.0, 0.15),
             "boost": normal("boost", 0.0, 0.5),
-            "late": normal("late", torch.tensor([0.0, 0.0]), 0.4),
-            "blend": normal("blend", 0.0 if self.edges else 0.2, 0.1 if self.edges else 0.25),
+            "late": normal("late", torch.tensor([-0.15, 0.3]), 0.15),
+            "retention": normal("retention", 2.0, 1.5),
+            "blend": normal("blend", 0.0 if self.edges else 0.3, 0.1),
             "quadratic": normal("quadratic", -5.0, 2.0),
             "weights": normal("weights", 0.0, 1.0, problem.dimension),
             "hidden": normal("hidden", hidden, 0.1),
@@ -107,7 +108,9 @@ class QuasiNewton(Algorithm):
         yy, ss = dot(y, initial(y)), dot(s, s / metric)
         usable = trial.finite & (sy > 1e-8 * (yy * ss).sqrt()) & (accepted | (trial.change < -100 * slope))
         short, long = (a.where(usable, 1.0) / b.where(usable, 1.0) for a, b in ((sy, yy), (ss, sy)))
-        scale = torch.where(usable, short * (long / short) ** alpha["blend"], state.scale)
+        scale = torch.where(usable, short * (long / short) ** alpha["blend"].detach(), state.scale)
+        # A step across a kink shows a huge curvature, so the scale may only fall slowly.
+        scale = torch.maximum(scale, alpha["retention"].detach().sigmoid() * state.scale * (state.age > 3))
         trust = torch.where(
             accepted, torch.where(usable, 1.0, 3 * state.trust), state.trust * trial.shrink.where(~usable, 0.7)
         )
@@ -138,7 +141,11 @@ def _metric(alpha: Alpha) -> Tensor:
 
 
 def _control(alpha: Alpha, features: Tensor, age: Tensor) -> Tensor:
-    """Factors for the whole step and for the initial matrix. `late` lets long runs differ from short ones."""
-    features = features.detach().nan_to_num(0, 0, 0).clamp(-4, 4)
+    """Factors for the whole step and for the initial matrix.
+
+    Short unrolls reward caution, which stalls long runs. So with age the network gives way to the two numbers `late`,
+    which only the true stopping time trains.
+    """
+    features, old = features.detach().nan_to_num(0, 0, 0).clamp(-4, 4), 1 / (1 + (15 / age) ** 2)
     output = dot(alpha["output"], dot(alpha["hidden"], features).tanh())
-    return (output + torch.stack([alpha["stride"], alpha["boost"]]) + alpha["late"] / (1 + (15 / age) ** 2)).exp()
+    return (torch.stack([alpha["stride"], alpha["boost"]]) + output.lerp(alpha["late"].detach(), old)).exp()

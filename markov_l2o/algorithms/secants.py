@@ -29,12 +29,12 @@ class Secants(NamedTuple):
         """Drop the oldest pair and add a finite new one, which has no effect unless it is `usable`."""
         sy = dot(s, y)
         weight, kept = torch.where(usable, 1 / sy, 0.0), self.inverse[1:, 1:]
-        column = torch.cat([-weight * dot(kept, dot(self.s[1:], y)), weight[None]])
+        column = torch.cat([-weight * dot(kept, y @ self.s[1:].T), weight[None]])
         inverse = torch.cat([torch.nn.functional.pad(kept, (0, 0, 0, 1)), column[:, None]], 1)
         return Secants(*(torch.cat([old[1:], new[None]]) for old, new in zip(self, (s, y, sy), strict=False)), inverse)
 
     def solve(self, gradient: Tensor, initial: Callable[[Tensor], Tensor]) -> Tensor:
         """H·gradient, where H is the matrix that `initial` multiplies by, after a BFGS update by each pair."""
-        a = dot(self.inverse, dot(self.s, gradient))
+        a = dot(self.inverse, gradient @ self.s.T)
         r = initial(gradient - a @ self.y)
-        return r + dot(self.inverse.T, self.sy * a - dot(self.y, r)) @ self.s
+        return r + dot(self.inverse.T, self.sy * a - r @ self.y.T) @ self.s

@@ -12,6 +12,7 @@ from ..isolation import one_thread, seeded
 from ..oracle import Oracle
 from ..precision import Promote
 from ..problem import Problem
+from ..process.blocks import theta_size
 from ..process.runs import Runs
 from .workshop import Tensors, Workshop
 
@@ -37,12 +38,11 @@ def calibrate(problem: Problem, algorithm: Algorithm, theta: Theta, ends: Tensor
 
 
 def _gradients(problem: Problem, theta: Theta, points: Tensor) -> Tensor:
-    def at(instance: Theta, batch: Tensor) -> Tensor:
-        chunk = max(1, _NUMBERS_AT_ONCE // (problem.dimension + sum(value.numel() for value in instance.values())))
-        try:
-            return torch.vmap(lambda x: Oracle(problem, instance).gradient(x), chunk_size=chunk)(batch)
-        except Exception:  # Either vmap cannot follow the loss, or the loss fails at some of these points.
-            return torch.stack([alone(instance, x) for x in batch])
+    theta, count = trees.take(theta, slice(len(points))), points.shape[1]
+    chunk = max(1, _NUMBERS_AT_ONCE // (problem.dimension + theta_size(problem)))
+
+    def together(instance: Theta, batch: Tensor) -> Tensor:
+        return torch.vmap(lambda x: Oracle(problem, instance).gradient(x), chunk_size=chunk)(batch)
 
     def alone(instance: Theta, x: Tensor) -> Tensor:
         try:
@@ -51,4 +51,7 @@ def _gradients(problem: Problem, theta: Theta, points: Tensor) -> Tensor:
             return torch.full_like(x, torch.nan)
 
     with Promote(problem.dtype):
-        return torch.stack([at(trees.take(theta, i), batch) for i, batch in enumerate(points)])
+        try:
+            return torch.vmap(together, chunk_size=max(1, chunk // count))(theta, points)
+        except Exception:  # Either vmap cannot follow the loss, or the loss fails at some of these points.
+            return trees.stack([trees.stack([alone(trees.take(theta, i), x) for x in xs]) for i, xs in enumerate(points)])

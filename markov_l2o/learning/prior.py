@@ -5,8 +5,8 @@ trained pathwise. Every version is judged by its stopping time on held-back prob
 is a narrow normal law around it, in the small parameters alone.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -31,11 +31,15 @@ _FEW_STEPS = 9
 
 
 class Menu(NamedTuple):
-    """Candidates, cheapest first. `reserve` has costly steps, and is tried if none is well ahead of `yardstick`."""
+    """Candidates, cheapest first. `reserve` has costly steps, and is tried if none is well ahead of `yardstick`.
+
+    `upgrade` maps a candidate to a costlier form with the same α, which is tried if some runs take very long.
+    """
 
     candidates: Sequence[Algorithm]
     yardstick: Algorithm | None = None
     reserve: Algorithm | None = None
+    upgrade: Callable[[Any], Algorithm] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +51,7 @@ class Version:
     spread: Tensor
     steps: float
     score: float
+    longest: float = 0.0
 
 
 def _best(*versions: Version) -> Version:
@@ -84,21 +89,24 @@ class Trainer:
         """The chart of the best algorithm, and the prior on it. The effort grows with the cost of n runs."""
         self.workshop.progress("Building the prior", 0.0)
         evaluate = self._evaluator(Chart(self.problem, menu.candidates[0]))
-        self.held = self.held_back[: _affordable(evaluate, self.problem.t_max, 1.5, 12, 48)]
+        self.held = self.held_back[: _affordable(evaluate, self.problem.t_max, 1.5, 12, 64)]
         z, spread = evaluate.chart.moments
         ends = evaluate(z[None], self.train[: len(self.held)], measure=flat_x, keep=["x"])
         start = Version(evaluate, z, spread, float(ends["steps"].mean()), float(ends["steps"].mean()))
 
-        versions = _leaders([self._calibrated(algorithm, ends["x"][0]) for algorithm in menu.candidates], 2)
+        versions = _leaders([self._calibrated(algorithm, ends["x"][0]) for algorithm in menu.candidates], 2.5)
         self.seconds = min(
             max(6 * n * _run_seconds(versions[0].evaluate, versions[0].steps), _LEAST_SECONDS), _MOST_SECONDS
         )
-        versions = _leaders([self._searched(version, 7, 0.25 / len(versions)) for version in versions], 1.5)
+        versions = _leaders([self._searched(version, 7, 0.25 / len(versions)) for version in versions], 1.8)
         self.held = self.held_back[: _affordable(versions[0].evaluate, versions[0].steps, 0.03 * self.seconds, 24, 500)]
         versions = [self._again(version) for version in versions]
         best = _best(*(self._descended(version, 100, 0.12) for version in versions))
         if best not in versions:
             best = self._descended(best, 200, 0.25)
+        if menu.upgrade is not None and best.longest > max(4 * best.steps, 50):
+            chart = replace(best.evaluate.chart, algorithm=menu.upgrade(best.evaluate.chart.algorithm))
+            best = _best(self._judged(Evaluator(chart, self.theta, self.workshop), best.z, best.spread), best)
         left = max(0.2, 1 - self.workshop.spent / self.seconds)
         best = self._searched(best, *((20, left) if best.steps > _FEW_STEPS else (10, 0.1)))
 
@@ -128,7 +136,7 @@ class Trainer:
         results = evaluate(z[None], self.held)
         steps, effort = float(results["steps"].mean()), float(results["effort"].mean())
         self.workshop.progress("Building the prior", min(self.workshop.spent / (1.4 * self.seconds), 1.0))
-        return Version(evaluate, z, spread, steps, steps + 0.2 * (effort - steps))
+        return Version(evaluate, z, spread, steps, steps + 0.2 * (effort - steps), float(results["steps"].max()))
 
     def _again(self, version: Version) -> Version:
         return self._judged(version.evaluate, version.z, version.spread)

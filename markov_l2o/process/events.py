@@ -66,10 +66,15 @@ def descent(a: float) -> Event:
 
 
 def relative_error(b: float) -> Event:
-    """A_rerr: ‖v_{t+1}‖ ≤ b·d_t at every step. A run fails it if its last step stalled where v is not zero."""
+    """A_rerr: ‖v_{t+1}‖ ≤ b·d_t at every step, and the run does not end stalled.
+
+    A run ends stalled if x did not move in the last tenth of its steps, although v is not zero.
+    """
 
     def holds(ledger: dict[str, Tensor]) -> Tensor:
-        return (ledger["relative_error"] <= b) & (~ledger["stalled"] | (ledger["stationarity"] == 0))
+        idle = ledger["steps"] - ledger["last_move"]
+        stalled = (idle > 0) & (10 * idle >= ledger["steps"]) & (ledger["stationarity"] != 0)
+        return (ledger["relative_error"] <= b) & ~stalled
 
     return _condition("relative_error", b, holds)
 

@@ -52,7 +52,7 @@ def open_ledger(oracle: Oracle, x: Tensor, horizon: Tensor, detailed: bool) -> L
             "relative_error": zero,
             "radius": zero,
             "stationarity": _stationarity(oracle, x),
-            "stalled": zero != 0,
+            "last_move": ledger["steps"],
         }
     return ledger
 
@@ -70,7 +70,7 @@ def update_ledger(ledger: Ledger, oracle: Oracle, x: Tensor) -> Ledger:
             "relative_error": torch.maximum(ledger["relative_error"], torch.where(stalled, 0, stationarity / distance)),
             "radius": torch.maximum(ledger["radius"], (x - ledger["start"]).norm()),
             "stationarity": stationarity,
-            "stalled": stalled,
+            "last_move": torch.where(stalled, ledger["last_move"], new["steps"]),
         }
     running = ledger["status"] == Status.RUNNING.value
     return ledger | {name: torch.where(running, value, ledger[name]) for name, value in new.items()}
