@@ -64,16 +64,15 @@ def digests(instances: Theta) -> NDArray[np.int64]:
     return np.frombuffer(b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in rows), dtype="<i8")
 
 
-def read(path: str | Path) -> Theta:
+def read(path: str | Path) -> dict[str, NDArray[Any]]:
     """The instances in an `.npz` file."""
     try:
         with np.lib.npyio.NpzFile(Path(path), allow_pickle=False) as archive:
-            arrays = dict(archive)
+            return dict(archive)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(
             f"{path} is not an .npz file of numeric arrays ({error}); write it with numpy.savez"
         ) from error
-    return as_tensors(arrays)
 
 
 def conform(data: Any, example: Theta) -> tuple[Theta, bool]:

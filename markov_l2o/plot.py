@@ -58,18 +58,24 @@ def residual(runs: Runs, baselines: Mapping[str, Runs] | None = None, *, ax: Axe
     return ax
 
 
-def _bands(ax: Axes, runs: Runs, baselines: Mapping[str, Runs] | None, label: str, curve: Callable[[Runs], Any]) -> Axes:
+def _bands(
+    ax: Axes, runs: Runs, baselines: Mapping[str, Runs] | None, label: str, curve: Callable[[Runs], Any]
+) -> Axes:
     shown, ends, tops = [], [1], []
     for name, part in [(runs.setting.algorithm, runs), *(baselines or {}).items()]:
         values = curve(part).double()
         lost = part.diverged[:, None] & (torch.arange(values.shape[1]) >= part.steps[:, None])
-        bands = np.quantile(values.masked_fill(lost | values.isnan(), np.inf), [0.05, 0.5, 0.95], 0, method="inverted_cdf")
+        bands = np.quantile(
+            values.masked_fill(lost | values.isnan(), np.inf), [0.05, 0.5, 0.95], 0, method="inverted_cdf"
+        )
         end = int(np.quantile(part.steps, 0.95, method="inverted_cdf"))
         low, median, high = bands[:, : end + 1]
         finite = bands[np.isfinite(bands)]
         failures = f" ({part.failed.double().mean():.1%} fail)" if part.failed.any() else ""
         (line,) = ax.plot(median, label=_plain(name) + failures)
-        ax.fill_between(range(end + 1), low, np.minimum(high, finite.max(initial=0)), color=line.get_color(), alpha=0.2, lw=0)
+        ax.fill_between(
+            range(end + 1), low, np.minimum(high, finite.max(initial=0)), color=line.get_color(), alpha=0.2, lw=0
+        )
         shown.append(finite), ends.append(end), tops.append(high[0])  # type: ignore[func-returns-value]
     values = np.concatenate(shown)
     if values.size and values.min() >= 0 and values.max() > 0:
@@ -90,10 +96,14 @@ def _histogram(ax: Axes, runs: Runs, values: Any, bins: Any, claim: Claim | None
     if runs.failed.any():  # They all sit at the worst value, which would squeeze the others out of sight.
         text = f"{int(runs.timed_out.sum())} timed out, {int(runs.diverged.sum())} diverged"
         width = bins[1] - bins[0]
-        ax.bar(bins[-1] + width, int(runs.failed.sum()), width, color=_FAILED, label=f"{text} (count as {values.max():g})")
+        ax.bar(
+            bins[-1] + width, int(runs.failed.sum()), width, color=_FAILED, label=f"{text} (count as {values.max():g})"
+        )
     ax.axvline(float(values.mean()), color="C1", label=f"mean {values.mean():.4g}")
     if claim is not None:
-        ax.axvline(claim.bound, color=_BOUND, linestyle="--", label=f"certified mean ≤ {outwards(claim.bound, upper=True)}")
+        ax.axvline(
+            claim.bound, color=_BOUND, linestyle="--", label=f"certified mean ≤ {outwards(claim.bound, upper=True)}"
+        )
     ax.set(xlabel=label, ylabel="runs")
     ax.legend(fontsize="small")
     return ax
@@ -126,9 +136,21 @@ def budget(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | Non
     for claim in (certificate or {}).values():
         if "shares" in claim.details:
             steps, band = claim.details["steps"], claim.details["shares"]
-            ax.step([0, *steps, max(end, steps[-1])], [0, *band, band[-1]], "--", where="post", c=_BOUND, label="certified band")
+            ax.step(
+                [0, *steps, max(end, steps[-1])],
+                [0, *band, band[-1]],
+                "--",
+                where="post",
+                c=_BOUND,
+                label="certified band",
+            )
         elif claim.details.keys() == {"p"} and np.isfinite(claim.bound):
-            ax.plot(claim.bound, claim.details["p"], "o", label=f"certified: {percent(claim.details['p'])} in {claim.bound:g}")
+            ax.plot(
+                claim.bound,
+                claim.details["p"],
+                "o",
+                label=f"certified: {percent(claim.details['p'])} in {claim.bound:g}",
+            )
     ax.set(xlabel="steps allowed", ylabel="problems solved", ylim=(0, 1.03), xlim=(0, None))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.legend(fontsize="small", loc="lower right")
@@ -150,7 +172,9 @@ def events(source: Certificate | Runs, events: Mapping[str, Event] | None = None
     labels = [f"{_plain(name).replace('_', ' ')}\n{share:.1%}" for name, share in shares.items()]
     ax.barh(range(len(shares)), list(shares.values()), 0.6, tick_label=labels, label="seen")
     if bounds:
-        ax.plot(list(bounds.values()), list(bounds), "|", color=_BOUND, markersize=24, mew=2, label="certified at least")
+        ax.plot(
+            list(bounds.values()), list(bounds), "|", color=_BOUND, markersize=24, mew=2, label="certified at least"
+        )
         ax.legend(fontsize="small", loc="lower left")
     least = min([*shares.values(), *bounds.values(), 0.98])
     ax.set(xlabel="share of runs", xlim=(max(0, 2 * least - 1), 1), ylim=(len(shares) - 0.4, -0.6))
@@ -172,10 +196,15 @@ def trajectories(problem: Problem, runs: Runs, *, most: int = 12, ax: Axes | Non
         raise ValueError(f"trajectories can be drawn in 2 dimensions, but this problem has {problem.dimension}")
     ax, shown = _axes(ax), [runs[i] for i in range(min(most, len(runs)))]
     paths = [torch.cat([part.reshape(len(part), -1) for part in trees.leaves(run.iterates)], 1) for run in shown]
-    points = torch.cat([path[:2] if run.diverged else path for run, path in zip(shown, paths, strict=True)]).nan_to_num(0, 0, 0)
+    points = torch.cat([path[:2] if run.diverged else path for run, path in zip(shown, paths, strict=True)]).nan_to_num(
+        0, 0, 0
+    )
     low, high = points.amin(0), points.amax(0)
     margin = 0.15 * (high - low).max() + 1e-9
-    grid = [torch.linspace(float(a - margin), float(b + margin), 60, dtype=problem.dtype) for a, b in zip(low, high, strict=True)]
+    grid = [
+        torch.linspace(float(a - margin), float(b + margin), 60, dtype=problem.dtype)
+        for a, b in zip(low, high, strict=True)
+    ]
     with Promote(problem.dtype), torch.no_grad():
         heights = np.array([float(Oracle(problem, shown[0].theta).objective(x)) for x in torch.cartesian_prod(*grid)])
     levels = np.unique(np.quantile(heights[np.isfinite(heights)], np.linspace(0.05, 0.97, 12) ** 2))
@@ -188,7 +217,10 @@ def trajectories(problem: Problem, runs: Runs, *, most: int = 12, ax: Axes | Non
 
 
 def summary(
-    runs: Runs, certificate: Certificate | None = None, baselines: Mapping[str, Runs] | None = None, *,
+    runs: Runs,
+    certificate: Certificate | None = None,
+    baselines: Mapping[str, Runs] | None = None,
+    *,
     figure: Figure | None = None,
 ) -> Figure:
     """The error over steps, the stopping time, the rate and the share solved, in one figure."""

@@ -35,6 +35,12 @@ class Rule:
         floor = 2 * self.tolerance if -math.inf < self.tolerance < 0 else 0.0
         return (residual - floor).clamp_min(torch.finfo(residual.dtype).tiny).log()
 
+    def log_distance(self, log_error: Tensor) -> Tensor:
+        """How far a log error still has to fall. Without a tolerance, it is taken to be six orders of magnitude."""
+        if not math.isfinite(self.tolerance):
+            return torch.full_like(log_error, 14.0)
+        return log_error - self.log_error(torch.tensor(self.tolerance, dtype=log_error.dtype))
+
     @property
     def is_never(self) -> bool:
         return self.tolerance == -math.inf

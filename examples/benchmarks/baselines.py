@@ -30,12 +30,13 @@ def grids(problem):
     """For each classical method that suits the problem, the settings to try."""
     if problem.rows is not None:
         return {
-            "Adam": [a.Adam(rate) for rate in (0.003, 0.01, 0.03, 0.1)],
-            "Polyak heavy ball": [a.PolyakSGD(c * (1 - m), m) for c in (1, 2, 4) for m in (0.5, 0.8, 0.9)],
+            "Adam": [a.Adam(rate) for rate in (0.003, 0.01, 0.03)],
+            "Polyak heavy ball": [a.PolyakSGD(c * (1 - m), m) for c in (1, 2, 4) for m in (0.7, 0.9)],
         }
     hessian, quadratic = constant_hessian(problem)
     if problem.penalty is None:
-        return {"L-BFGS": [a.LBFGS(10), a.LBFGS(30)]} | ({"CG": [a.ConjugateGradients()]} if quadratic else {})
+        memories = (10, 30, 64) if problem.dimension <= 1024 else (10,)
+        return {"L-BFGS": list(map(a.LBFGS, memories))} | ({"CG": [a.ConjugateGradients()]} if quadratic else {})
     theta = problem.examples[0]
     rate = float(initial_rate(None, ml.Oracle(problem, theta, vectorised=False), problem.initial_point(theta)))
     methods = {"restarted FISTA": [a.FISTA()] + [a.FISTA(c * rate) for c in (1, 1.3, 2, 3, 4, 6)]}
@@ -45,7 +46,7 @@ def grids(problem):
     return methods
 
 
-def tuned(problem, n):
+def tuned(problem, n=50):
     """The best setting of each method on n problems of their own."""
 
     def steps(algorithm):
@@ -73,7 +74,9 @@ def scipy_lbfgs(problem, theta):
 
     options = {"ftol": 0, "gtol": 0, "maxiter": problem.t_max}
     try:
-        scipy.optimize.minimize(function, problem.initial_point(theta).numpy(), jac=True, method="L-BFGS-B", options=options)
+        scipy.optimize.minimize(
+            function, problem.initial_point(theta).numpy(), jac=True, method="L-BFGS-B", options=options
+        )
     except _Done:
         return calls
     return problem.t_max
@@ -81,7 +84,9 @@ def scipy_lbfgs(problem, theta):
 
 def classical_steps(problem, methods, n, seed):
     """Runs of each tuned method on n fresh problems, and the mean steps of each and of SciPy."""
-    runs = {name: ml.sample(problem, method, n, seed=seed, keep=["residual", "theta"]) for name, method in methods.items()}
+    runs = {
+        name: ml.sample(problem, method, n, seed=seed, keep=["residual", "theta"]) for name, method in methods.items()
+    }
     means = {name: float(part.stopping_time.mean()) for name, part in runs.items()}
     if "L-BFGS" in runs:
         theta = runs["L-BFGS"].theta

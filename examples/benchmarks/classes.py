@@ -81,7 +81,12 @@ def control():
         arrival = 10 * (velocity[-1] @ u).square().sum() + (path - theta["goal"]).square().sum()
         return arrival + obstacle + 0.05 * u.square().sum()
 
-    return problem("control", lambda: {"goal": 3 + normal("goal", 2), "obstacle": 1 + normal("obstacle", 2) / 2}, loss, torch.zeros(30, 2))
+    return problem(
+        "control",
+        lambda: {"goal": 3 + normal("goal", 2), "obstacle": 1 + normal("obstacle", 2) / 2},
+        loss,
+        torch.zeros(30, 2),
+    )
 
 
 def bounded_control():

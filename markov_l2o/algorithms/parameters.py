@@ -13,7 +13,9 @@ from ..problem import Problem
 def normal(name: str, centre: Tensor | float, spread: float, *shape: int) -> Tensor:
     """A Pyro site of independent normal numbers."""
     location = torch.as_tensor(centre, dtype=torch.float64)
-    return pyro.sample(name, dist.Normal(location.expand(shape or location.shape), spread, validate_args=False).to_event())
+    return pyro.sample(
+        name, dist.Normal(location.expand(shape or location.shape), spread, validate_args=False).to_event()
+    )
 
 
 def require_smooth(algorithm: Algorithm, problem: Problem) -> None:

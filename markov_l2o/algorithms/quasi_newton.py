@@ -78,7 +78,9 @@ class QuasiNewton(Algorithm):
         extra, unit = edges.diagonal(alpha, problem, x), alpha["curvature"].max()
 
         def product(v: Tensor) -> Tensor:
-            at_edges = self.basis.coefficients(alpha, problem, extra * self.basis.vector(alpha, problem, (v / unit).float()))
+            at_edges = self.basis.coefficients(
+                alpha, problem, extra * self.basis.vector(alpha, problem, (v / unit).float())
+            )
             return metric * v + at_edges
 
         return product

@@ -14,22 +14,17 @@ from .secants import dot
 _RANGE = 1e12
 
 
-class Progress(NamedTuple):
-    """The loss at the start; the loss and the residual at the last sign of progress; and the steps since."""
-
-    first_loss: Tensor
-    loss: Tensor
-    residual: Tensor
-    idle: Tensor
-
-
 class State(NamedTuple):
-    """`rate` is the fallback's next step size, which is 0 before its first step, and `first_rate` was its first."""
+    """`least` is the least log residual so far, and `mark` what it was at the last review of progress.
+
+    `rate` is the fallback's next step size, which is 0 before its first step, and `first_rate` was its first.
+    """
 
     x: Tensor
     inner: Any
     best: Tensor
-    progress: Progress
+    least: Tensor
+    mark: Tensor
     age: Tensor
     handed_over: Tensor
     rate: Tensor
@@ -39,10 +34,11 @@ class State(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Safeguard(Wrapper):
     """Run `inner`, an algorithm or a solver, and hand over for good to proximal gradient, from the best point, if
-    it leaves the finite numbers, makes no progress for `patience` steps, or has had `after` steps (default `t_max`).
+    it leaves the finite numbers, is too slow, or has had `after` steps (by default `t_max`).
 
-    Progress is a fall of a tenth in the residual, or of a thousandth of the loss's whole decrease. The stopping rule
-    computes both anyway. Proximal gradient backtracks from Barzilai-Borwein steps, so its moves meet A_desc and A_rerr.
+    It is too slow if, at the pace of its last `patience` steps, it would miss the tolerance at `t_max`. Watching costs
+    no oracle calls, since the stopping rule computes all that is needed. Proximal gradient backtracks from
+    Barzilai-Borwein steps, so its moves meet A_desc and A_rerr.
     For a coercive Kurdyka-Łojasiewicz loss with a Lipschitz gradient and a convex penalty, the iterates therefore
     converge to a critical point for every θ (Attouch, Bolte and Svaiter, 2013).
     """
@@ -60,35 +56,35 @@ class Safeguard(Wrapper):
     def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
         observer, zero = oracle.observer(), x.new_zeros(())
         inner = trees.cast(self.inner.init(alpha, oracle, x), x.dtype)
-        progress = Progress(observer.loss(x), observer.objective(x), oracle.problem.rule.residual(observer, x), zero)
-        return State(
-            oracle.choose(_finite(observer, inner.x), inner.x, x), inner, x, progress, zero, zero > 0, zero, zero
-        )
+        least, first = _log_error(observer, x), oracle.choose(_finite(observer, inner.x), inner.x, x)
+        return State(first, inner, x, least, least, zero, zero > 0, zero, zero)
 
     def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: Any) -> State:
-        observer, trusted = oracle.observer(), ~state.handed_over
+        problem, observer, trusted, age = oracle.problem, oracle.observer(), ~state.handed_over, state.age + 1
         stepped, rate, first_rate = _proximal_gradient(oracle.when(state.handed_over), state)
         proposal = trees.cast(self.inner.step(alpha, oracle.when(trusted), state.inner, eta), state.x.dtype)
-        loss, residual = observer.objective(proposal.x), oracle.problem.rule.residual(observer, proposal.x)
         taken = trusted & _finite(observer, proposal.x)
-        improved = taken & (loss < observer.objective(state.best))
+        improved = taken & (observer.objective(proposal.x) < observer.objective(state.best))
         best = oracle.choose(trusted, oracle.choose(improved, proposal.x, state.best), stepped)
 
-        last = state.progress
-        moved_on = (residual < 0.9 * last.residual) | (last.loss - loss > 1e-3 * (last.first_loss - loss).abs())
-        marked = Progress(last.first_loss, loss.minimum(last.loss), residual.minimum(last.residual), 0 * last.idle)
-        progress = trees.choose(moved_on, marked, last._replace(idle=last.idle + 1))
-        expired = (progress.idle >= self.patience) | (state.age + 1 >= (self.after or oracle.problem.t_max))
+        least, review = torch.fmin(state.least, _log_error(observer, proposal.x)), age % self.patience == 0
+        needed = 0.0 if problem.rule.is_never else problem.rule.log_distance(least)
+        too_slow = (state.mark - least) / self.patience * (problem.t_max - age) <= needed
         return State(
             oracle.choose(taken, proposal.x, best),
             trees.apply(lambda new, old: oracle.choose(taken, new, old), proposal, state.inner),
             best,
-            progress,
-            state.age + 1,
-            ~taken | expired,
+            least,
+            torch.where(review, least, state.mark),
+            age,
+            ~taken | (review & too_slow) | (age >= (self.after or problem.t_max)),
             torch.where(trusted, 0.0, rate),
             first_rate,
         )
+
+
+def _log_error(oracle: Oracle, x: Tensor) -> Tensor:
+    return oracle.problem.rule.log_error(oracle.problem.rule.residual(oracle, x))
 
 
 def _finite(oracle: Oracle, x: Tensor) -> Tensor:

@@ -17,8 +17,12 @@ app = typer.Typer(
 
 Problem = Annotated[str, typer.Argument(help="A name from `list`, or file.py:name.", show_default=False)]
 Algorithm = Annotated[str, typer.Option(help="A name from `list`, file.py:name, or a saved solver.")]
-Own = Annotated[str | None, typer.Option("--class", help="file.py:name of the algorithm inside a saved solver, if it is yours.")]
-Data = Annotated[Path | None, typer.Option(help="An .npz of instances, or an image or folder for the imaging problems.")]
+Own = Annotated[
+    str | None, typer.Option("--class", help="file.py:name of the algorithm inside a saved solver, if it is yours.")
+]
+Data = Annotated[
+    Path | None, typer.Option(help="An .npz of instances, or an image or folder for the imaging problems.")
+]
 Count = Annotated[int | None, typer.Option("--n", help="The number of problems.")]
 Delta = Annotated[float, typer.Option(help="The certificate may be wrong with this probability.")]
 Seed = Annotated[int, typer.Option(help="The same seed gives the same result.")]
@@ -33,7 +37,9 @@ Claims = Annotated[
         "oracle_calls, band, quantile:P, error_quantile:P, or file.py:name. Repeat it for several.",
     ),
 ]
-Quantiles = Annotated[list[float] | None, typer.Option("--quantile", help="Also certify a budget for this share of problems.")]
+Quantiles = Annotated[
+    list[float] | None, typer.Option("--quantile", help="Also certify a budget for this share of problems.")
+]
 
 
 @app.command("list")
@@ -47,7 +53,9 @@ def list_names() -> None:
 @app.command()
 def learn(
     problem: Problem,
-    algorithm: Annotated[str | None, typer.Option(help="A name from `list`, or file.py:name. By default it is chosen.")] = None,
+    algorithm: Annotated[
+        str | None, typer.Option(help="A name from `list`, or file.py:name. By default it is chosen.")
+    ] = None,
     data: Data = None,
     out: Annotated[Path | None, typer.Option(help="A folder for the solver, its certificate and a figure.")] = None,
     n: Count = None,
@@ -56,7 +64,9 @@ def learn(
     seed: Seed = 0,
     claim: Claims = None,
     quantile: Quantiles = None,
-    objective: Annotated[str | None, typer.Option(help="stopping-time-theorem, rate-theorem or convergence-theorem.")] = None,
+    objective: Annotated[
+        str | None, typer.Option(help="stopping-time-theorem, rate-theorem or convergence-theorem.")
+    ] = None,
     json: Json = False,
     device: Device = "cpu",
     scheduler: Scheduler = None,

@@ -107,10 +107,18 @@ def _figure(solver: ml.Solver, seed: int, device: str) -> Any:
     return ml.plot.summary(sampled(solver.deployed, typical), solver.certificate, baselines, figure=Figure())
 
 
-def certify(spec: str, algorithm: str, own: str | None, data: Path | None, baseline: str | None, **options: Any) -> ml.Certificate:
+def certify(
+    spec: str, algorithm: str, own: str | None, data: Path | None, baseline: str | None, **options: Any
+) -> ml.Certificate:
     problem = names.problem(spec, data)
     rival = None if baseline is None else names.algorithm(baseline, problem)
-    return ml.certify(problem, names.algorithm(algorithm, problem, own), baseline=rival, progress=True, **_sizes(spec, problem, options))
+    return ml.certify(
+        problem,
+        names.algorithm(algorithm, problem, own),
+        baseline=rival,
+        progress=True,
+        **_sizes(spec, problem, options),
+    )
 
 
 def sample(spec: str, algorithm: str, own: str | None, data: Path | None, out: Path, **options: Any) -> ml.Runs:
@@ -130,7 +138,9 @@ def solve(spec: str, algorithm: str, own: str | None, data: Path, out: Path, see
     _prepare(out)
     kernel = Kernel(problem, as_algorithm(chosen), detailed=False, device=device)
     solution = solve_with(kernel, theta, seed, getattr(chosen, "certificate", None))
-    points = {f"x.{key}": part for key, part in solution.x.items()} if isinstance(solution.x, dict) else {"x": solution.x}
+    points = (
+        {f"x.{key}": part for key, part in solution.x.items()} if isinstance(solution.x, dict) else {"x": solution.x}
+    )
     fields = points | {name: getattr(solution, name) for name in ("loss", "steps", "solved", "status")}
     with replacing(out) as temporary:
         with temporary.open("wb") as file:

@@ -27,7 +27,9 @@ _OBJECTIVES = {
 def listing() -> str:
     problems = [f"  {name:<20}{entry.summary}" for name, entry in CATALOGUE.items()]
     learned, classical = ([f"  {name}" for name in names] for names in (LEARNED, CLASSICAL))
-    return "\n".join(["Problems", *problems, "", "Learned algorithms", *learned, "", "Classical algorithms", *classical])
+    return "\n".join(
+        ["Problems", *problems, "", "Learned algorithms", *learned, "", "Classical algorithms", *classical]
+    )
 
 
 @functools.cache
@@ -73,7 +75,9 @@ def algorithm(spec: str, target: Problem, own: str | None = None) -> Algorithm |
         return as_algorithm(_defined(spec))
     path = Path(spec, "solver.safetensors") if Path(spec).is_dir() else Path(spec)
     if not path.is_file():
-        raise ValueError(f"unknown algorithm {spec!r}; use a saved solver, file.py:name, or a name from `markov-l2o list`")
+        raise ValueError(
+            f"unknown algorithm {spec!r}; use a saved solver, file.py:name, or a name from `markov-l2o list`"
+        )
     return read(path, target, None if own is None else _defined(own), same_law=False)
 
 

@@ -54,4 +54,6 @@ def _gradients(problem: Problem, theta: Theta, points: Tensor) -> Tensor:
         try:
             return torch.vmap(together, chunk_size=max(1, chunk // count))(theta, points)
         except Exception:  # Either vmap cannot follow the loss, or the loss fails at some of these points.
-            return trees.stack([trees.stack([alone(trees.take(theta, i), x) for x in xs]) for i, xs in enumerate(points)])
+            return trees.stack(
+                [trees.stack([alone(trees.take(theta, i), x) for x in xs]) for i, xs in enumerate(points)]
+            )

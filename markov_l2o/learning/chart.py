@@ -143,7 +143,7 @@ class Chart:
 
     @staticmethod
     def _run(program: Callable[[], Any], handler: Messenger) -> poutine.Trace:
-        with LOCK, poutine.block(hide_types=["sample"]), Promote(torch.float64):
+        with LOCK, poutine.block(expose_types=["param"]), Promote(torch.float64):
             return poutine.trace(handler(program)).get_trace()
 
     @staticmethod

@@ -7,7 +7,7 @@ from ..algorithm import Algorithm, Fixed
 from ..certificates.routes import ContinuousPosterior, FinitePosterior, Fresh, OneDraw, Route
 from ..isolation import seeded
 from .chart import Chart
-from .guides import Family, Finite, Program
+from .guides import MAX_CANDIDATES, Family, Finite, Program
 from .measures import Drawn, Table, kl_divergence
 
 
@@ -37,7 +37,7 @@ def provisional_route(deploy: Deploy, family: Family, chart: Chart, trained: boo
             "only a finite family has a best candidate that can be certified; pass guide=ml.guides.Finite()"
         )
     if deploy is not Deploy.POSTERIOR:
-        return OneDraw(0.0)
+        return OneDraw(0.0) if deploy is Deploy.DRAW else Fresh(1 / MAX_CANDIDATES)
     if not isinstance(family, Finite) and (isinstance(family, Program) or not (trained or chart.gaussian)):
         raise ValueError(
             "the KL of this posterior has no closed form, so it cannot be certified on its training problems; "

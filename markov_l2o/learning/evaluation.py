@@ -1,6 +1,5 @@
 """Running many values of α on shared problems."""
 
-import math
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 
@@ -20,15 +19,6 @@ from .workshop import Tensors, Workshop
 
 Measure = Callable[[Runs], Tensors]
 
-_UNKNOWN_DISTANCE = 30.0
-
-
-def log_distance(rule: Rule, residual: Tensor) -> Tensor:
-    """How far a residual is from the tolerance, on a logarithmic scale."""
-    if not math.isfinite(rule.tolerance):
-        return torch.full_like(residual, _UNKNOWN_DISTANCE)
-    return rule.log_error(residual) - rule.log_error(residual.new_tensor(rule.tolerance))
-
 
 def effort(rule: Rule, horizon: int, runs: Runs) -> Tensor:
     """The stopping time, continued past the horizon so that it is never flat.
@@ -36,7 +26,7 @@ def effort(rule: Rule, horizon: int, runs: Runs) -> Tensor:
     Time-outs rank by how far their residual still has to fall. Divergences come last, by how long they lasted.
     """
     first, last = (rule.log_error(runs.ledger[name].double()) for name in ("first_residual", "residual"))
-    distance = log_distance(rule, runs.ledger["first_residual"].double())
+    distance = rule.log_distance(first)
     left = (1 - (first - last) / distance).nan_to_num(9, 9, 0).clamp_min(0)
     late = torch.where(runs.diverged, 5 - runs.steps / horizon, 1 + torch.where(left < 1, 2 * left, 3 - 1 / left))
     return torch.where(runs.solved, runs.steps, horizon * late)

@@ -19,9 +19,10 @@ from ..process.ledger import Status
 from ..process.tape import record
 from ..process.taped import Taped
 from ..process.transition import Carry
-from .evaluation import Evaluator, log_distance
+from .evaluation import Evaluator
 
-UNROLL = 3
+UNROLL = 6
+"""Steps to differentiate through. Fewer reward a caution that stalls long runs."""
 
 
 def _log_error(oracle: Oracle) -> Tensor:
@@ -70,8 +71,9 @@ class Pool:
     @property
     def distance(self) -> float:
         """The mean log error that a run has to lose."""
-        first = self.carry.ledger["first_residual"]
-        return max(float(log_distance(self.chart.problem.rule, first).nan_to_num(0, 0, 0).mean()), 1.0)
+        rule = self.chart.problem.rule
+        first = rule.log_error(self.carry.ledger["first_residual"])
+        return max(float(rule.log_distance(first).nan_to_num(0, 0, 0).mean()), 1.0)
 
     def _flat(self, *leaves: Tensor) -> Sequence[Tensor]:
         runs, z = trees.unflatten(leaves, self._spec)

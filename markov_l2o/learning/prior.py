@@ -61,10 +61,11 @@ def _best(*versions: Version) -> Version:
 
 
 def _leaders(versions: list[Version], margin: float) -> list[Version]:
-    """The best version, and the next one if it is within `margin` of it and there are steps left to save."""
+    """The best version, and the next if it is within `margin` and there are steps left to save, in their order."""
     best = _best(*versions)
     rivals = [version for version in versions if version is not best and version.score <= margin * best.score]
-    return [best, _best(*rivals)] if rivals and best.score > _FEW_STEPS else [best]
+    chosen = [best, _best(*rivals)] if rivals and best.score > _FEW_STEPS else [best]
+    return [version for version in versions if version in chosen]
 
 
 def _run_seconds(evaluate: Evaluator, steps: float) -> float:
@@ -101,9 +102,10 @@ class Trainer:
         versions = _leaders([self._searched(version, 7, 0.25 / len(versions)) for version in versions], 1.8)
         self.held = self.held_back[: _affordable(versions[0].evaluate, versions[0].steps, 0.03 * self.seconds, 24, 500)]
         versions = [self._again(version) for version in versions]
-        best = _best(*(self._descended(version, 100, 0.12) for version in versions))
-        if best not in versions:
-            best = self._descended(best, 200, 0.25)
+        best = _best(*versions)
+        for version in versions:
+            if version.score < (1.8 if version is versions[0] else 1.3) * best.score:
+                best = _best(best, self._descended(version, 300, 0.25))
         if menu.upgrade is not None and best.longest > max(4 * best.steps, 50):
             chart = replace(best.evaluate.chart, algorithm=menu.upgrade(best.evaluate.chart.algorithm))
             best = _best(self._judged(Evaluator(chart, self.theta, self.workshop), best.z, best.spread), best)

@@ -22,7 +22,7 @@ from .chart import Chart
 from .evaluation import Evaluator
 from .guides import Family, Program
 from .measures import Table
-from .pathwise import Pool
+from .pathwise import UNROLL, Pool
 from .prior import SMALL_TOTAL
 from .search import utilities
 from .workshop import Tensors, Workshop
@@ -84,8 +84,8 @@ class Evidence:
         factor = self.n * self._log_factor(
             torch.tensor(min(pool.distance / decay / t_max, 1.0), dtype=torch.float64)[None]
         )
-        # The unrolled steps' mean log error is about −2·decay, and the factor is about proportional to 1/decay.
-        return factor * (1 + gradient @ (z - z.detach()) / (2 * decay))
+        # The unrolled steps' mean log error is about −decay·(UNROLL + 1)/2, and the factor is about proportional to 1/decay.
+        return factor * (1 + gradient @ (z - z.detach()) / (decay * (UNROLL + 1) / 2))
 
 
 def _values(objective: Average, runs: Runs) -> Tensors:
@@ -139,18 +139,22 @@ def fit(prior: Any, family: Family, evidence: Evidence, trained: bool, seconds: 
         with stream, pyro.plate("particles", plan.particles):
             pyro.sample("latent", posterior.has_rsample_(plan.pathwise))
 
-    program = poutine.substitute(guide, data={"latent": prior.points}) if isinstance(prior, Table) else guide
+    chosen = poutine.Trace()
+    if isinstance(prior, Table):  # Its particles are not drawn: each candidate is one.
+        chosen.add_node("latent", type="sample", value=prior.points, is_observed=False, infer={})
     history: list[float] = []
     with pyro.get_param_store().scope(), poutine.block(), torch.enable_grad(), one_thread():
         loss = pyro.infer.Trace_ELBO() if plan.pathwise else partial(leave_one_out_elbo, isinstance(prior, Table))
-        svi = pyro.infer.SVI(model, program, plan.optimizer, loss)
+        svi = pyro.infer.SVI(model, poutine.replay(guide, chosen), plan.optimizer, loss)
         done = 0.0
         while done < 1:
             spent = workshop.spent
             history.append(float(svi.step()))
             done += 0 if evidence.flat else max(1 / plan.steps, (workshop.spent - spent) / seconds)
             workshop.progress("Fitting the posterior", min(done, 1.0))
-            for optimizer in () if isinstance(prior, Table) else plan.optimizer.optim_objs.values():
-                optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * 0.02**done
+            for parameter, optimizer in () if isinstance(prior, Table) else plan.optimizer.optim_objs.items():
+                # Ranks reward a wide search, which the warm-up would leave for SVI to undo.
+                held = evidence.flat and pyro.get_param_store().param_name(parameter) in ("log_scale", "factor")
+                optimizer.param_groups[0]["lr"] = 0 if held else optimizer.defaults["lr"] * 0.02 ** (done**2)
         with torch.no_grad():
             return family.posterior(chart, prior), history

@@ -32,7 +32,7 @@ _SUFFIXES = {
 def read_image(path: Path) -> Tensor:
     """The picture as it is displayed: upright, on white where transparent, in grey levels from 0 to 1."""
     try:
-        with Image.open(path) as file:
+        with path.open("rb") as stream, Image.open(stream) as file:  # By name, Pillow garbles rotated TIFFs.
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I") or image.mode == "F":
                 grey = np.asarray(image, dtype=np.float64) / (1 if image.mode == "F" else 65535)
@@ -40,7 +40,9 @@ def read_image(path: Path) -> Tensor:
                 flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
                 grey = np.asarray(flat.convert("L")) / 255
     except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path} cannot be read as an image: {error}") from error
+        raise ValueError(
+            f"{path} cannot be read as an image ({type(error).__name__}); save it as PNG or JPEG"
+        ) from error
     if not 0 <= grey.min() <= grey.max() <= 1:
         raise ValueError(f"{path} has no standard range of grey levels; save it with 8 or 16 bits")
     return torch.from_numpy(grey).float()

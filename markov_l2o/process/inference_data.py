@@ -31,8 +31,12 @@ def _variables(name: str, tree: Any, leading: tuple[str, ...] = ()) -> dict[str,
 
 def _assemble(groups: dict[str, dict[str, Any]]) -> Any:
     datasets = {name: xarray.Dataset(variables) for name, variables in groups.items() if variables}
-    datasets = {name: data.assign_coords({d: np.arange(n) for d, n in data.sizes.items()}) for name, data in datasets.items()}
-    return arviz.InferenceData(**datasets) if arviz.__version__.startswith("0.") else xarray.DataTree.from_dict(datasets)
+    datasets = {
+        name: data.assign_coords({d: np.arange(n) for d, n in data.sizes.items()}) for name, data in datasets.items()
+    }
+    return (
+        arviz.InferenceData(**datasets) if arviz.__version__.startswith("0.") else xarray.DataTree.from_dict(datasets)
+    )
 
 
 def from_runs(runs: Runs) -> Any:

@@ -143,7 +143,8 @@ class _Compiler:
             return self.views.get(_view(result))
         if op.overloadpacket in (torch.ops.aten.pow, torch.ops.aten.mul) and _view(result)[1:] == _view(variable)[1:]:
             other = args[1] if args[0] is variable else args[0] if op.overloadpacket is torch.ops.aten.mul else 0
-            return name if (torch.as_tensor(other, dtype=torch.float64) == 1).all() else None  # Autograd's x¹ and 1·x.
+            factor = torch.as_tensor(other, dtype=torch.float64)
+            return name if factor.is_cpu and (factor == 1).all() else None  # Autograd's x¹ and 1·x.
         return None
 
     def tape(self, outputs: Sequence[Tensor]) -> Tape:

@@ -1,0 +1,122 @@
+from pathlib import Path
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from test_learning import FAMILY, own_guide
+from toys import NoisyMomentum, Rate, ridge, scalar
+
+import markov_l2o as ml
+
+
+def same_runs(problem, first, second):
+    return torch.equal(*(ml.sample(problem, algorithm, 8).x for algorithm in (first, second)))
+
+
+@pytest.fixture(scope="module")
+def saved(ridge_solver, tmp_path_factory):
+    path = tmp_path_factory.mktemp("storage") / "ridge.safetensors"
+    ridge_solver.save(path)
+    return path
+
+
+def test_a_solver_comes_back_whole(ridge_solver, saved):
+    loaded = ml.load(saved, ridge())
+    assert loaded.certificate.to_dict() == ridge_solver.certificate.to_dict() and loaded.history == ridge_solver.history
+    for part in ("deployed", "prior", "posterior"):
+        assert same_runs(ridge(), getattr(loaded, part), getattr(ridge_solver, part))
+
+
+def test_a_file_of_format_1_still_opens_and_solves():
+    solver = ml.load(Path(__file__).parent / "data" / "lasso-format-1.safetensors", ml.problems.lasso(12, 8))
+    runs = ml.sample(solver.problem, solver, 200)
+    assert runs.solved.all() and runs.stopping_time.mean() < solver.certificate["stopping_time"].bound < 15
+    assert ml.sample(solver.problem, solver.posterior, 5).solved.all()
+
+
+def wider():
+    return {
+        "b": pyro.sample("b", dist.Normal(torch.zeros(60), 2.0).to_event(1)),
+        "lam": pyro.sample("lam", dist.Uniform(1e-4, 1e-3)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"loss": lambda x, theta, loss=ridge().loss: loss(x, theta) + 1e-5 * x.square().sum()}, "loss differs"),
+        ({"start": torch.full((30,), 1e-3)}, "start differs"),
+        ({"stop": ml.stop.gradient_below(1e-7)}, "was gradient norm < 1e-06 and is now gradient norm < 1e-07"),
+        ({"t_max": 400}, "t_max was 500"),
+        ({"dtype": torch.float32}, "precision"),
+        ({"penalty": ml.penalties.l1(0.1)}, "penalty"),
+        ({"theta": wider}, "distribution of θ"),
+    ],
+)
+def test_another_problem_is_refused(saved, changes, message):
+    with pytest.raises(ValueError, match=message):
+        ml.load(saved, ridge(**changes))
+
+
+@pytest.mark.parametrize("tolerance", [0.9e-3, 1.1e-3])
+def test_another_tolerance_inside_a_function_is_refused(tolerance, tmp_path):
+    ml.learn(scalar(), Rate(), n_prior=20, n=20).save(tmp_path / "solver")
+    with pytest.raises(ValueError, match="tolerance differs"):
+        ml.load(tmp_path / "solver", scalar(stop=lambda x, theta: x.abs() <= tolerance), Rate())
+
+
+def test_a_users_algorithm_must_be_passed_and_be_the_same(momentum_solver, tmp_path):
+    class Changed(NoisyMomentum):
+        def step(self, alpha, oracle, state, eta):
+            return super().step(alpha, oracle, state, 2 * eta)
+
+    momentum_solver.save(tmp_path / "solver")
+    assert same_runs(ridge(), ml.load(tmp_path / "solver", ridge(), NoisyMomentum()), momentum_solver)
+    with pytest.raises(ValueError, match="your own class NoisyMomentum"):
+        ml.load(tmp_path / "solver", ridge())
+    with pytest.raises(ValueError, match="other steps"):
+        ml.load(tmp_path / "solver", ridge(), Changed())
+
+
+@pytest.mark.parametrize(
+    "options", [{"guide": FAMILY, "deploy": "posterior"}, {"guide": ml.guides.LowRankGaussian(1)}, {"guide": own_guide}]
+)
+def test_every_kind_of_posterior_is_saved(options, tmp_path):
+    solver = ml.learn(scalar(), Rate(), n_prior=0, n=100, **options)
+    solver.save(tmp_path / "solver")
+    loaded = ml.load(tmp_path / "solver", scalar(), Rate())
+    assert same_runs(scalar(), loaded, solver)
+    ours, theirs = (
+        ml.sample(scalar(), s.posterior, 200, keep=["alpha"]).alpha["rate"].mean() for s in (loaded, solver)
+    )
+    assert float(ours) == pytest.approx(float(theirs), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[: len(data) // 2],
+        lambda data: b"",
+        lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
+        lambda data: data.replace(b'\\"n\\": 1000', b'\\"n\\": 9000'),
+    ],
+)
+def test_a_damaged_file_is_named(saved, damage, tmp_path):
+    (tmp_path / "broken").write_bytes(damage(saved.read_bytes()))
+    with pytest.raises(ValueError, match="damaged"):
+        ml.load(tmp_path / "broken", ridge())
+
+
+def test_a_failed_save_leaves_the_old_file(ridge_solver, tmp_path, monkeypatch):
+    (tmp_path / "solver").write_text("old")
+    monkeypatch.setattr("os.fsync", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ridge_solver.save(tmp_path / "solver")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_no_instance_is_written_to_the_file(tmp_path):
+    c = torch.rand(60, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) / 2 + 0.4
+    ml.learn(scalar({"c": c}), Rate()).save(tmp_path / "solver")
+    assert not any(value.tobytes() in (tmp_path / "solver").read_bytes() for value in c.numpy())
