@@ -14,6 +14,11 @@ LOCK = threading.RLock()
 """Held while users' code runs: Pyro's handler stack and the random generators are shared by all threads."""
 
 
+def lock_is_held() -> bool:
+    """Whether this thread holds `LOCK`."""
+    return LOCK._is_owned()  # type: ignore[attr-defined]
+
+
 def derive(*names: object) -> int:
     """A seed for one purpose. Different names give unrelated streams."""
     return int.from_bytes(hashlib.sha256(repr(names).encode()).digest()[:8]) >> 1

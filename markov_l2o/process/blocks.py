@@ -134,17 +134,13 @@ def run_all(
     """The runs of all the problems, together in memory."""
     problem, parts = kernel.problem, []
     alpha_size = sum(leaf.numel() for leaf in trees.leaves(kernel.own(kernel.alpha.example)))
-    each = {"loss": 1, "residual": 1, "iterates": problem.dimension}
-    once = {"theta": theta_size(problem), "alpha": alpha_size, "x": problem.dimension}
-
-    def require(steps: int) -> None:
-        size = 16 + sum(each.get(name, 0) * steps + once.get(name, 0) for name in keep)
-        what = f"keeping {sorted(keep)} for {problems.n:,} runs of {steps:,} steps"
-        require_memory(problems.n * size, what, "use a smaller n, or keep less, as in keep=()")
-
-    require(problem.t_max if "iterates" in keep else min(problem.t_max, 1000))
+    sizes = {"loss": problem.t_max, "residual": problem.t_max, "iterates": problem.t_max * problem.dimension}
+    sizes |= {"theta": theta_size(problem), "alpha": alpha_size, "x": problem.dimension}
+    what = f"keeping {sorted(keep)} for {problems.n:,} runs of up to {problem.t_max:,} steps"
+    require_memory(
+        problems.n * (16 + sum(map(sizes.__getitem__, keep))), what, "use a smaller n, or keep less, as in keep=()"
+    )
     for part in map_blocks(functools.partial(run_block, kernel, keep), problems.blocks(), executor):
         parts.append(part)
-        require(int(part.steps.max()))
         report(min(len(parts) * len(parts[0]) / problems.n, 1.0))
     return join(parts)

@@ -1,6 +1,7 @@
 """The Markov kernel for a batch of runs."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -22,7 +23,7 @@ from .tape import Function, record
 from .taped import Taped
 from .transition import Transition
 
-_NUMBERS_PER_OPERATION = 32_000
+_NUMBERS_PER_OPERATION = 40_000
 """One thread's batch gives the average operation about this much to do: enough to hide overhead, and still in cache."""
 
 
@@ -99,7 +100,8 @@ class Kernel:
             return trees.leaves(self.transition.advance(*trees.unflatten(leaves, self._step_spec))[0])
 
     def _set_up(self, transition: Transition, example: list[Tensor]) -> None:
-        self.transition = transition
+        self.transition, self.lane_size = transition, math.inf
+        """The fewest runs that make a thread of their own worth while."""
         self.begin: Function
         self.advance: Function
         if not transition.vectorised:
@@ -115,9 +117,9 @@ class Kernel:
             tape = record(advance.function, pair)[1]
         self.operations, self.work = tape.operations, max(tape.work // 2, 1)
         share = _NUMBERS_PER_OPERATION * self.operations / self.work
-        self.width = 2 ** min(int(share * (2 if self.device == CPU else 32)).bit_length(), 13)
+        self.width = 2 ** min(int(share * (1.5 if self.device == CPU else 32)).bit_length(), 13)
         if self.device == CPU:
-            begin.halve_from = advance.halve_from = max(1.5 * share, 2)
+            self.lane_size = max(share / 2, 1)
 
 
 def _loop(function: Callable[..., Sequence[Tensor]], *batch: Tensor) -> list[Tensor]:

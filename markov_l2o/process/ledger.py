@@ -46,7 +46,6 @@ def open_ledger(oracle: Oracle, x: Tensor, horizon: Tensor, detailed: bool) -> L
     if detailed:
         zero = x.new_zeros(())
         ledger |= {
-            "start": x,
             "calls": zero + oracle.memo.calls,
             "descent": zero + math.inf,
             "relative_error": zero,
@@ -68,7 +67,7 @@ def update_ledger(ledger: Ledger, oracle: Oracle, x: Tensor) -> Ledger:
             "calls": ledger["calls"] + oracle.memo.calls,
             "descent": torch.minimum(ledger["descent"], torch.where(stalled, math.inf, descent)),
             "relative_error": torch.maximum(ledger["relative_error"], torch.where(stalled, 0, stationarity / distance)),
-            "radius": torch.maximum(ledger["radius"], (x - ledger["start"]).norm()),
+            "radius": torch.maximum(ledger["radius"], (x - oracle.problem.initial_point(oracle.theta)).norm()),
             "stationarity": stationarity,
             "last_move": torch.where(stalled, ledger["last_move"], new["steps"]),
         }

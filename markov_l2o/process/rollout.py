@@ -1,11 +1,14 @@
 """The one rollout behind sampling, training, certifying and solving.
 
 A batch of fixed width works through a block of runs. When enough of them have finished they leave, and waiting ones
-take their places, so the long tail of the stopping times is paid for once in a block.
+take their places, so the long tail of the stopping times is paid for once in a block. A large block starts as two
+lanes on two threads, which merge for the tail. Unlike torch's own threads, lanes round alike on any number of cores.
 """
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -15,10 +18,11 @@ from .. import trees
 from ..algorithm import Alpha
 from ..errors import describe
 from ..instances import Theta
-from ..isolation import Stream, derive, one_thread
+from ..isolation import Stream, derive, lock_is_held, one_thread
 from ..precision import CPU
 from .kernel import Kernel
 from .ledger import Status
+from .memory import require_memory
 from .runs import Runs
 from .tape import Function
 
@@ -40,12 +44,38 @@ class _Batch(NamedTuple):
             return _Batch(self.ids[index], [leaf[index] for leaf in self.leaves])
         return _Batch(self.ids.index_select(0, index), [leaf.index_select(0, index) for leaf in self.leaves])
 
-    def followed_by(self, other: "_Batch") -> "_Batch":
-        if not len(self.ids):
-            return other
-        return _Batch(
-            torch.cat([self.ids, other.ids]), list(map(torch.cat, zip(self.leaves, other.leaves, strict=True)))
-        )
+
+def _joined(batches: Sequence[_Batch]) -> _Batch:
+    if len(batches) == 1:
+        return batches[0]
+    columns = zip(*(batch.leaves for batch in batches), strict=True)
+    return _Batch(torch.cat([batch.ids for batch in batches]), [torch.cat(column) for column in columns])
+
+
+@dataclass
+class _Job:
+    """What the lanes of one rollout share. `curves` have a row for each step and a column for each run."""
+
+    kernel: Kernel
+    theta: Theta
+    n: int
+    alpha: Alpha | None
+    noise: Noise | None
+    keep: Collection[str]
+    horizon: int
+    finished: list[_Batch] = field(default_factory=list)
+    curves: dict[str, Tensor] = field(default_factory=dict)
+    cancelled: bool = False
+
+    def __post_init__(self) -> None:
+        for name, source in _CURVE_FIELDS.items():
+            if name in self.keep:  # Rows that no run reaches are never touched, and so take no memory.
+                like = self.kernel.example[self.kernel.fields.index(source)]
+                shape = self.horizon + 1, self.n + 1, *like.shape
+                require_memory(
+                    math.prod(shape), f"keeping {name} for {self.horizon:,} steps", "keep less, as in keep=()"
+                )
+                self.curves[name] = torch.empty(shape, dtype=like.dtype, device=self.kernel.device)
 
 
 def rollout(
@@ -62,67 +92,94 @@ def rollout(
     """Run n problems for at most `horizon` steps. Unless given, each run draws its own α and η from `seed`."""
     # Once glibc has freed a block this large, it stops returning each temporary's pages to the system.
     torch.empty(31 * 2**20, dtype=torch.uint8)
+    job = _Job(kernel, theta, n, alpha, noise, keep, horizon or kernel.problem.t_max)
+    first, second = (_Lane(job, Stream(derive(seed, "lane", i))) for i in range(2))
     with one_thread():
-        return _Rollout(kernel, n, seed, noise, keep, horizon or kernel.problem.t_max).run(theta, alpha)
+        if n < 2 * kernel.lane_size:
+            first.run(first.arrivals(0, n), 0)
+        else:
+            rest = [batch for batch in _side_by_side(job, first, second) if len(batch.ids)]
+            if rest:
+                first.run(iter([_joined(rest)]), 0)
+        return _result(job, [first, second])
 
 
-class _Rollout:
-    def __init__(self, kernel: Kernel, n: int, seed: int, noise: Noise | None, keep: Collection[str], horizon: int):
-        self.kernel, self.n, self.keep, self.horizon = kernel, n, keep, horizon
-        self.stream = Stream(derive(seed, "runs"))
-        self.noise = noise or (lambda ids, _: kernel.noise.draw_leaves(len(ids), self.stream))
-        self.at = {name: position for position, name in enumerate(kernel.fields)}
-        self.finished: list[_Batch] = []
+def _side_by_side(job: _Job, first: "_Lane", second: "_Lane") -> list[_Batch]:
+    """Each lane works through half of the runs, until too few are left to keep a thread busy."""
+
+    def work(lane: _Lane, start: int, stop: int) -> _Batch:
+        with one_thread():
+            return lane.run(lane.arrivals(start, stop), int(job.kernel.lane_size) // 2)
+
+    if lock_is_held():  # Another thread could not run users' code.
+        return [work(first, 0, job.n // 2), work(second, job.n // 2, job.n)]
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(work, second, job.n // 2, job.n)
+        try:
+            return [work(first, 0, job.n // 2), future.result()]
+        except BaseException:
+            job.cancelled = True
+            raise
+
+
+class _Lane:
+    def __init__(self, job: _Job, stream: Stream) -> None:
+        self.job, self.kernel, self.stream = job, job.kernel, stream
+        self.at = {name: position for position, name in enumerate(job.kernel.fields)}
         self.alphas: list[Alpha] = []
-        self.curves: dict[str, Tensor] = {}
-        self.ticks = 0
         self.error: str | None = None
 
-    def run(self, theta: Theta, alpha: Alpha | None) -> Runs:
-        kernel, arrivals = self.kernel, self._arrivals(theta, alpha)
-        batch = next(arrivals)
-        waiting, raised = next(arrivals, None), True
-        while True:
+    def arrivals(self, start: int, stop: int) -> Iterator[_Batch]:
+        """The runs with these numbers at t = 0, a batch at a time."""
+        job, kernel = self.job, self.kernel
+        for first in range(start, stop, kernel.width):
+            ids = torch.arange(first, min(first + kernel.width, stop))
+            rows = slice(first, first + len(ids))
+            own = kernel.own(kernel.alpha.draw(len(ids), self.stream) if job.alpha is None else job.alpha)
+            own = own if job.alpha is None else trees.take(own, rows)
+            if "alpha" in job.keep:
+                self.alphas.append(own)
+            theta = {key: job.theta[key][rows] for key in kernel.problem.examples[0]}
+            inputs = [leaf.to(kernel.device) for leaf in trees.leaves((torch.full_like(ids, job.horizon), theta, own))]
+            yield self._logged(_Batch(ids.to(kernel.device), self._isolated(kernel.begin, inputs, self._stillborn)[0]))
+
+    def run(self, arrivals: Iterator[_Batch], few: int) -> _Batch:
+        """Step until at most `few` runs are left, and return those."""
+        kernel, batch = self.kernel, next(arrivals)
+        waiting, raised = next(arrivals, None), False
+        while not self.job.cancelled:
             running = batch.leaves[self.at["status"]] == Status.RUNNING.value
             count, size = int(running.sum()), len(batch.ids)
-            if count < size and (raised or self._should_regroup(count, size, waiting is not None)):
-                self.finished.append(_Batch(batch.ids, batch.leaves[: len(self.at)]).rows((~running).nonzero()[:, 0]))
-                batch = batch.rows(running.nonzero()[:, 0])
-                while waiting is not None and (room := kernel.width - len(batch.ids)):
-                    batch = batch.followed_by(waiting.rows(slice(room)))
+            enough = count <= 0.7 * size if waiting is not None else count <= few or self._size_for(count) < size
+            if enough or raised:
+                ledgers = _Batch(batch.ids, batch.leaves[: len(self.at)])
+                self.job.finished.append(ledgers.rows((~running).nonzero()[:, 0]))
+                parts = [batch.rows(running.nonzero()[:, 0])]
+                while waiting is not None and (room := kernel.width - count):
+                    parts.append(waiting.rows(slice(room)))
+                    count += len(parts[-1].ids)
                     waiting = waiting.rows(slice(room, None)) if len(waiting.ids) > room else next(arrivals, None)
-                if not len(batch.ids):
-                    return self._result(theta)
-                batch = self._filled(batch)
+                if waiting is None and count <= few:
+                    return _joined(parts)
+                batch = self._filled(_joined(parts))
             for _ in range(1 if kernel.device == CPU else _STEPS_BETWEEN_SYNCS):
                 batch, raised = self._step(batch)
-
-    def _arrivals(self, theta: Theta, alpha: Alpha | None) -> Iterator[_Batch]:
-        """The runs at t = 0, a batch at a time."""
-        kernel = self.kernel
-        for first in range(0, self.n, kernel.width):
-            ids = torch.arange(first, min(first + kernel.width, self.n))
-            rows = slice(first, first + len(ids))
-            own = kernel.own(kernel.alpha.draw(len(ids), self.stream) if alpha is None else alpha)
-            own = own if alpha is None else trees.take(own, rows)
-            if "alpha" in self.keep:
-                self.alphas.append(own)
-            ordered = {key: theta[key][rows] for key in kernel.problem.examples[0]}
-            inputs = [
-                leaf.to(kernel.device) for leaf in trees.leaves((torch.full_like(ids, self.horizon), ordered, own))
-            ]
-            batch = _Batch(ids.to(kernel.device), self._isolated(kernel.begin, inputs, self._stillborn)[0])
-            self._record(batch)
-            yield batch
+        return batch
 
     def _step(self, batch: _Batch) -> tuple[_Batch, bool]:
-        eta = self.noise(batch.ids, batch.leaves[self.at["steps"]])
-        inputs = [*batch.leaves, *(leaf.to(self.kernel.device, non_blocking=True) for leaf in eta)]
-        leaves, raised = self._isolated(self.kernel.advance, inputs, lambda row: self._failed(row[: len(batch.leaves)]))
-        batch = _Batch(batch.ids, leaves)
-        self.ticks += 1
-        self._record(batch)
-        return batch, raised
+        kernel, noise = self.kernel, self.job.noise
+        if noise is None:
+            eta = kernel.noise.draw_leaves(len(batch.ids), self.stream)
+        else:
+            eta = noise(batch.ids, batch.leaves[self.at["steps"]])
+        inputs = [*batch.leaves, *(leaf.to(kernel.device, non_blocking=True) for leaf in eta)]
+        leaves, raised = self._isolated(kernel.advance, inputs, lambda row: self._failed(row[: len(batch.leaves)]))
+        return self._logged(_Batch(batch.ids, leaves)), raised
+
+    def _logged(self, batch: _Batch) -> _Batch:
+        for name, table in self.job.curves.items():
+            table.index_put_((batch.leaves[self.at["steps"]], batch.ids), batch.leaves[self.at[_CURVE_FIELDS[name]]])
+        return batch
 
     def _isolated(
         self, function: Function, inputs: Sequence[Tensor], failure: Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -150,48 +207,36 @@ class _Rollout:
         return self._failed([leaf[None].to(self.kernel.device) for leaf in blank])
 
     def _size_for(self, count: int) -> int:
-        """Batches come in a few sizes, because each has its own tape. Below a 64th of the width, overhead is all the cost."""
+        """Batches come in a few sizes, because each has its own tape. In the smallest, overhead is all the cost."""
         if not self.kernel.transition.vectorised:
             return count
-        return max(2 ** (count - 1).bit_length(), min(self.kernel.width // 64, self.n))
-
-    def _should_regroup(self, count: int, size: int, refill: bool) -> bool:
-        return not count or self._size_for(count) < size or (refill and count <= 0.7 * size)
+        size = max(2 ** (count - 1).bit_length(), self.kernel.width // 32)
+        three_quarters = 4 * count <= 3 * size and 2 * size >= self.kernel.width and size >= 4
+        return min(3 * size // 4 if three_quarters else size, self.job.n)
 
     def _filled(self, batch: _Batch) -> _Batch:
         count = len(batch.ids)
-        size = min(self._size_for(count), self.n)
+        size = self._size_for(count)
         if size == count:
             return batch
         ids, leaves = batch.rows(torch.arange(size, device=batch.ids.device) % count)
-        ids[count:], leaves[self.at["status"]][count:] = self.n, Status.TIMED_OUT.value
+        ids[count:], leaves[self.at["status"]][count:] = self.job.n, Status.TIMED_OUT.value
         return _Batch(ids, leaves)
 
-    def _record(self, batch: _Batch) -> None:
-        for name, field in _CURVE_FIELDS.items():
-            if name in self.keep:
-                values = batch.leaves[self.at[field]]
-                curve = self.curves.get(name, values.new_empty(self.n + 1, 0, *values.shape[1:]))
-                if curve.shape[1] <= min(self.ticks, self.horizon):
-                    extra = min(max(curve.shape[1], 32), self.horizon + 1 - curve.shape[1])
-                    curve = torch.cat([curve, values.new_empty(self.n + 1, extra, *values.shape[1:])], 1)
-                self.curves[name] = curve.index_put_((batch.ids, batch.leaves[self.at["steps"]]), values)
 
-    def _result(self, theta: Theta) -> Runs:
-        kernel = self.kernel
-        order = torch.cat([batch.ids for batch in self.finished]).argsort()[: self.n]
-        ledger = {
-            name: torch.cat([batch.leaves[position] for batch in self.finished]).index_select(0, order).cpu()
-            for name, position in self.at.items()
-            if name not in ("start", "horizon")
-        }
-        kept = {"theta": theta, "x": kernel.problem.unflatten(ledger.pop("x"))}
-        if self.alphas:
-            kept["alpha"] = trees.concatenate(self.alphas)
-        held = (
-            torch.minimum(torch.arange(int(ledger["steps"].max()) + 1), ledger["steps"][:, None]) if self.curves else 0
-        )
-        for name, curve in self.curves.items():
-            curve = curve.cpu()[torch.arange(self.n)[:, None], held]
-            kept[name] = kernel.problem.unflatten(curve) if name == "iterates" else curve
-        return Runs(kernel.setting, ledger, {name: kept[name] for name in kept if name in self.keep}, self.error)
+def _result(job: _Job, lanes: Sequence[_Lane]) -> Runs:
+    kernel, finished = job.kernel, _joined(job.finished)
+    leaves = finished.rows(finished.ids.argsort()[: job.n]).leaves
+    ledger = {name: leaf.cpu() for name, leaf in zip(kernel.fields, leaves, strict=True) if name != "horizon"}
+    kept = {"theta": job.theta, "x": kernel.problem.unflatten(ledger["x"])}
+    if "alpha" in job.keep:
+        kept["alpha"] = trees.concatenate([part for lane in lanes for part in lane.alphas])
+    for name, table in job.curves.items():
+        last, length = ledger[_CURVE_FIELDS[name]][:, None], int(ledger["steps"].max()) + 1
+        stopped = torch.arange(length) >= ledger["steps"][:, None]
+        curve = table[:length, : job.n].cpu().transpose(0, 1)
+        curve = torch.where(stopped.reshape(stopped.shape + (1,) * (last.dim() - 2)), last, curve)
+        kept[name] = kernel.problem.unflatten(curve) if name == "iterates" else curve
+    del ledger["x"]
+    error = next((lane.error for lane in lanes if lane.error), None)
+    return Runs(kernel.setting, ledger, {name: kept[name] for name in kept if name in job.keep}, error)

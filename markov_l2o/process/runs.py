@@ -112,7 +112,8 @@ class Runs:
         """These runs with curves of `length` entries."""
 
         def pad(curve: Tensor) -> Tensor:
-            return curve[:, torch.arange(length).clamp_max(curve.shape[1] - 1)]
+            missing = length - curve.shape[1]
+            return torch.cat([curve, curve[:, -1:].expand(-1, missing, *curve.shape[2:])], 1) if missing else curve
 
         curves = {name: trees.apply(pad, self.kept[name]) for name in CURVES if name in self.kept}
         return dataclasses.replace(self, kept=self.kept | curves)
