@@ -125,7 +125,7 @@ class Fixed(Wrapper):
 
     inner: Algorithm
     alpha: Alpha
-    data: Seen = Seen()  # noqa: RUF009
+    data: Seen = Seen()
 
     def prior(self, problem: Problem) -> Alpha:
         return self.alpha

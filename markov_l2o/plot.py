@@ -104,7 +104,7 @@ def _histogram(ax: Axes, runs: Runs, values: Any, bins: Any, claim: Claim | None
         ax.axvline(
             claim.bound, color=_BOUND, linestyle="--", label=f"certified mean ≤ {outwards(claim.bound, upper=True)}"
         )
-    ax.set(xlabel=label, ylabel="runs")
+    ax.set(xlabel=label, ylabel="runs", ylim=(0, 1.4 * ax.get_ylim()[1]))  # Room for the legend.
     ax.legend(fontsize="small")
     return ax
 
@@ -112,7 +112,7 @@ def _histogram(ax: Axes, runs: Runs, values: Any, bins: Any, claim: Claim | None
 def stopping_time(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | None = None) -> Axes:
     """A histogram of the stopping time, with its certified mean. Failed runs stand in a bar at the right."""
     times, claim = runs.stopping_time, _claim(certificate, "stopping_time")
-    most = max(times[~runs.failed].tolist() + [float(times.mean()), claim.bound if claim else 1])
+    most = max([*times[~runs.failed].tolist(), float(times.mean()), claim.bound if claim else 1])
     width = np.ceil((most + 1) / 60)
     ax = _histogram(_axes(ax), runs, times, np.arange(-0.5, most + width, width), claim, "stopping time")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))

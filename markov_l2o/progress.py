@@ -13,7 +13,8 @@ def reporting(progress: bool | Report) -> Iterator[Report]:
     if progress is not True:
         yield progress or (lambda stage, done: None)
         return
-    from rich import console, progress as bars
+    from rich import console
+    from rich import progress as bars
 
     columns = "{task.description}", bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn()
     display = bars.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False)

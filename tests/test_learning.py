@@ -7,8 +7,8 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer.autoguide import AutoDelta, AutoNormal
-from toys import NoisyMomentum, Point, Rate, Simple, ridge, scalar, scalar_steps
 from torch.distributions import constraints
+from toys import NoisyMomentum, Point, Rate, Simple, ridge, scalar, scalar_steps
 
 import markov_l2o as ml
 from markov_l2o.learning.chart import Chart

@@ -20,9 +20,10 @@ _FEATURES, _HIDDEN = 8, 16
 
 
 class State(NamedTuple):
-    """x is the best point so far. Steps start at `anchor`. `gradient`, `direction` and `secants` are in the basis."""
+    """x is the best point so far. Steps start at `anchor`. Gradients, `direction` and `secants` are in the basis."""
 
     x: Tensor
+    x_gradient: Tensor
     anchor: Tensor
     loss: Tensor
     gradient: Tensor
@@ -41,7 +42,8 @@ class QuasiNewton(Algorithm):
     A small network scales each step from features that do not depend on the loss's units. A trial point that raises
     the loss is rejected. Where the loss proves quadratic along a step, the next one starts from the exact minimum on
     that line at no cost, so that on a quadratic this is preconditioned conjugate gradients. `memory` defaults to 16
-    pairs, or 4 above 1,024 dimensions. `edges` adds longer steps where x, a picture, jumps.
+    pairs, or 4 above 1,024 dimensions. If the prior problems' solutions lie close together, the first step
+    goes to their mean. `edges` adds longer steps where x, a picture, jumps.
     """
 
     basis: Basis = field(default_factory=Diagonal)
@@ -53,6 +55,7 @@ class QuasiNewton(Algorithm):
         hidden = torch.arange(_HIDDEN * _FEATURES).double().square().sin().reshape(_HIDDEN, _FEATURES) / 2
         fixed = self.basis.uncalibrated(problem) | (edges.prior() if self.edges else {})
         return fixed | {
+            "jump": torch.zeros(problem.dimension),
             "damping": normal("damping", -10.0, 4.0),
             "power": normal("power", 1.0, 0.15),
             "first": normal("first", 0.0, 1.0),
@@ -68,7 +71,10 @@ class QuasiNewton(Algorithm):
         }
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
-        return self.basis.calibrate(problem, examples) | (edges.calibrate(problem, examples) if self.edges else {})
+        moves = examples.end - examples.start
+        clustered = (moves - moves.mean(0)).norm() < 0.6 * moves.norm()
+        measured = self.basis.calibrate(problem, examples) | {"jump": moves.mean(0) * clustered}
+        return measured | (edges.calibrate(problem, examples) if self.edges else {})
 
     def _initial_matrix(self, alpha: Alpha, problem: Problem, x: Tensor) -> Callable[[Tensor], Tensor]:
         """The product with the preconditioner at x, in the basis."""
@@ -88,8 +94,10 @@ class QuasiNewton(Algorithm):
     def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
         gradient, loss = self.basis.coefficients(alpha, oracle.problem, oracle.gradient(x)), oracle.loss(x)
         scale = alpha["first"].exp() * torch.where(alpha["calibrated"], 1.0, 1 / gradient.norm())
+        jump = self.basis.coefficients(alpha, oracle.problem, alpha["jump"])
+        direction = torch.where(alpha["jump"].any(), jump, -scale * _metric(alpha) * gradient)
         secants, one = Secants.empty(self.memory or (16 if len(x) <= 1024 else 4), x), torch.ones_like(loss)
-        return State(x, x, loss, gradient, -scale * _metric(alpha) * gradient, secants, scale, one, slack(loss), one)
+        return State(x, gradient, x, loss, gradient, direction, secants, scale, one, slack(loss), one)
 
     def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: None) -> State:
         s, metric = state.direction, _metric(alpha)
@@ -102,13 +110,18 @@ class QuasiNewton(Algorithm):
         misfit = (trial.change - slope - sy / 2).abs()
         quadratic = trial.finite & (misfit < alpha["quadratic"].exp() * torch.minimum(sy, -slope)) & (sy > -0.1 * slope)
         accepted = quadratic | trial.descends
-        length = torch.where(quadratic, -slope / sy.where(quadratic, 1.0), accepted.to(s.dtype))
-        gradient = state.gradient + length * y
+        length = torch.where(quadratic, -slope / sy.where(quadratic, 1.0), 1.0)
+        x, better = keep_better(oracle, point, state.x, trial.finite, state.noise)
+        x_gradient = torch.where(better, state.gradient + y, state.x_gradient)
+        # An anchor's loss and gradient may be interpolated, and wrong. So a rejection returns to x, where they are not.
+        anchor = torch.where(accepted, state.anchor + length * move, x)
+        gradient = torch.where(accepted, state.gradient + length * y, x_gradient)
 
-        anchor = state.anchor + length * move
         initial = self._initial_matrix(alpha, oracle.problem, anchor)
         yy, ss = dot(y, initial(y)), dot(s, s / metric)
         usable = trial.finite & (sy > 1e-8 * (yy * ss).sqrt()) & (accepted | (trial.change < -100 * slope))
+        jumped = alpha["jump"].any() & (state.age == 1) & ~quadratic  # Its secant says little about where it ends.
+        usable = usable & ~jumped
         short, long = (a.where(usable, 1.0) / b.where(usable, 1.0) for a, b in ((sy, yy), (ss, sy)))
         scale = torch.where(usable, short * (long / short) ** alpha["blend"].detach(), state.scale)
         # A step across a kink shows a huge curvature, so the scale may only fall slowly.
@@ -117,6 +130,7 @@ class QuasiNewton(Algorithm):
             accepted, torch.where(usable, 1.0, 3 * state.trust), state.trust * trial.shrink.where(~usable, 0.7)
         )
 
+        trust = torch.where(jumped | (usable & (trust < 1e-3)), 1.0, trust)  # At a kink, shorter steps will not help.
         progress = dot(gradient, metric * gradient) / dot(state.gradient, metric * state.gradient)
         ratios = torch.stack([trial.change, sy]) / -slope
         logs = torch.stack([(long / short).sqrt(), progress.sqrt(), state.trust]).log()
@@ -125,9 +139,10 @@ class QuasiNewton(Algorithm):
 
         secants = state.secants.pushed(s, y, usable)
         return State(
-            keep_better(oracle, point, state.x, trial.finite, state.noise)[0],
+            x,
+            x_gradient,
             anchor,
-            torch.where(accepted, oracle.loss(point) - (1 - length) ** 2 * sy / 2, state.loss),
+            torch.where(accepted, oracle.loss(point) - (1 - length) ** 2 * sy / 2, oracle.loss(x)),
             gradient,
             -trust * stride * secants.solve(gradient, lambda v: scale * boost * initial(v)),
             secants,

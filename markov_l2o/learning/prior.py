@@ -26,7 +26,7 @@ from .workshop import Tensors, Workshop
 SMALL_SITE, SMALL_TOTAL = 16, 64
 """Sites of at most so many numbers, and so many in all, are learned by score-function gradients."""
 
-_LEAST_SECONDS, _MOST_SECONDS = 22.0, 70.0
+_LEAST_SECONDS, _MOST_SECONDS = 22.0, 60.0
 _FEW_STEPS = 9
 
 
