@@ -67,7 +67,7 @@ def digests(instances: Theta) -> NDArray[np.int64]:
 def read(path: str | Path) -> dict[str, NDArray[Any]]:
     """The instances in an `.npz` file."""
     try:
-        with np.lib.npyio.NpzFile(Path(path), allow_pickle=False) as archive:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(

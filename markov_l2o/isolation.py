@@ -25,7 +25,7 @@ def derive(*names: object) -> int:
 
 
 def _torch_state(seed: int) -> torch.Tensor:
-    """A generator state that depends on all of `seed`. `manual_seed` keeps 32 bits, few enough for blocks to collide."""
+    """A generator state that depends on all of `seed`. `manual_seed` keeps 32 bits, so blocks could collide."""
     state = torch.Generator().manual_seed(seed).get_state()
     words = np.random.SeedSequence(seed).generate_state(624).astype(np.uint64)
     state.numpy()[24 : 24 + words.nbytes] = words.view(np.uint8)  # The Mersenne Twister's words follow a header.

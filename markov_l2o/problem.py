@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import instances, stop, trees
+from . import instances, trees
 from .errors import MistakeError, blaming, describe, whole_number
 from .instances import Theta
 from .isolation import seeded
 from .penalties import Penalty
 from .precision import Promote
 from .rows import Rows
+from .stop import Rule, when
 
 MAX_STEPS = 10_000_000
 
@@ -37,7 +38,7 @@ class Problem:
     loss: Callable[[Any, Theta], Tensor]
     _: KW_ONLY
     start: Any
-    stop: stop.Rule | Callable[[Any, Theta], Any]
+    stop: Rule | Callable[[Any, Theta], Any]
     t_max: int
     penalty: Penalty | None = None
     rows: Rows | None = None
@@ -49,7 +50,7 @@ class Problem:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "t_max", whole_number("t_max", self.t_max, 1, MAX_STEPS))
-        if not isinstance(self.stop, stop.Rule) and not callable(self.stop):
+        if not isinstance(self.stop, Rule) and not callable(self.stop):
             raise ValueError("stop must be a rule such as ml.stop.gradient_below(1e-6), or a function of (x, theta)")
         if self.penalty is not None and not isinstance(self.penalty, Penalty):
             raise ValueError("penalty must come from ml.penalties, as in ml.penalties.l1(0.1) or Penalty(value, prox)")
@@ -108,8 +109,8 @@ class Problem:
         return False
 
     @cached_property
-    def rule(self) -> "stop.Rule":
-        return self.stop if isinstance(self.stop, stop.Rule) else stop.when(self.stop, self.differentiable)
+    def rule(self) -> Rule:
+        return self.stop if isinstance(self.stop, Rule) else when(self.stop, self.differentiable)
 
     def initial_point(self, theta: Theta) -> Tensor:
         """x_0, flat."""

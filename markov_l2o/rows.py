@@ -17,7 +17,7 @@ from .instances import Theta
 class Subset(TorchDistribution):
     """`size` of the numbers 0, …, count − 1, drawn uniformly without replacement."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.independent(constraints.nonnegative_integer, 1)
 
     def __init__(self, count: int, size: int) -> None:

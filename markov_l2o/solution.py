@@ -24,7 +24,7 @@ FALSE_ALARMS = 1e-3
 class Solution:
     """For one instance, or for a batch along the first axis of each field.
 
-    `drift` is None, or says how the batch contradicts the certificate. `error` is the first exception that a run raised.
+    `drift` is None, or says how the batch contradicts the certificate. `error` is the first exception of a run.
     """
 
     x: Any

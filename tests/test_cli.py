@@ -74,6 +74,7 @@ def test_own_problem_algorithm_and_instances_from_learning_to_solving(run, tmp_p
 @pytest.mark.parametrize(
     ("command", "message"),
     [
+        ("learn lasso --n many", "not a valid int"),
         ("learn laso", "unknown problem"),
         ("learn lasso --delta 2", "between 0 and 1"),
         ("learn missing.py:problem", "no file"),
@@ -92,4 +93,4 @@ def test_errors_are_one_line_with_a_failing_status(run, tmp_path, command, messa
     (tmp_path / "text.jpg").write_text("not a picture")
     np.savez(tmp_path / "pickled.npz", b=np.array([{}], dtype=object))
     status, out, err = run(command)
-    assert status == 1 and not out and message in err and err.count("\n") == 1
+    assert status in (1, 2) and not out and message in err and err.count("\n") == 1

@@ -179,6 +179,8 @@ def test_a_large_alpha_is_learned_pathwise(n_prior):
         t_max=100,
     )
     solver = ml.learn(problem, Neural(), n_prior=n_prior)
+    total = 1000 * solver.certificate["stopping_time"].empirical
+    assert total == pytest.approx(round(total), abs=1e-6)  # True stopping times, not the smooth stand-in.
     assert solver.certificate["stopping_time"].bound < 0.7 * ml.sample(problem, Neural(), 200).stopping_time.mean()
 
 

@@ -185,6 +185,23 @@ def test_a_tape_replays_writes_in_place_and_refuses_what_it_would_freeze():
         assert record(frozen, [torch.ones(3)])[1].replay is None
 
 
+@given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 99), st.integers(0, 99)), min_size=1, max_size=25))
+def test_a_tape_of_any_program_gives_its_result_and_spares_its_inputs(program):
+    def function(*inputs):
+        values = [*inputs, torch.ones(3, 3)]
+        for kind, i, j in program:
+            a, b = values[-1 - i % 3], values[j % len(values)]
+            values.append([a + b, a * b, a.T, a @ b / 3, a[0].expand(3, 3), a.abs(), torch.minimum(a, b.T)][kind])
+        return values[-3:]
+
+    first, second = torch.randn(2, 2, 3, 3, generator=torch.Generator().manual_seed(0))
+    given = second.clone()
+    torch.testing.assert_close(
+        record(function, list(first))[1].replay(*given), function(*second), rtol=0, atol=0, equal_nan=True
+    )
+    assert torch.equal(given, second)
+
+
 def test_a_seed_fixes_the_result_and_the_problems():
     first, again, other = (ml.sample(ridge(t_max=20), NoisyMomentum(), 30, seed=seed) for seed in (1, 1, 2))
     assert torch.equal(first.x, again.x) and not torch.equal(first.theta["b"], other.theta["b"])

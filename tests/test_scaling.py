@@ -7,9 +7,10 @@ import pytest
 import torch
 from distributed import Client, LocalCluster
 from toys import Coin, NoisyMomentum, Rate, ridge, scalar
+from typer.testing import CliRunner
 
 import markov_l2o as ml
-from markov_l2o import trees
+from markov_l2o import cli, trees
 from markov_l2o.process import rollout
 
 
@@ -39,6 +40,16 @@ def test_a_cluster_gives_the_single_process_result(client):
         return solver.certificate.to_dict(), runs.x.numpy().tobytes()
 
     assert results(client.get_executor()) == results(None)
+
+
+def test_the_command_line_reaches_a_scheduler(client):
+    words = ["certify", "lasso", "--algorithm", "fista", "--n", "20", "--json"]
+    with client.as_current():
+        outputs = [
+            CliRunner().invoke(cli.app, words + extra).stdout
+            for extra in ([], ["--scheduler", client.scheduler.address])
+        ]
+    assert outputs[0] == outputs[1] and '"claims"' in outputs[0]
 
 
 def test_killing_a_worker_mid_run_changes_nothing(client, tmp_path):

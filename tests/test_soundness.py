@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
@@ -52,6 +53,22 @@ def test_no_two_stages_share_a_problem_whatever_the_seed():
     ml.learn(scalar(), solver.posterior, n_prior=0, n=50, seed=7, claims=spy(problems))
     problems += ml.sample(scalar(), solver, 50, seed=7).theta["c"].tolist()
     assert len(problems) == len(set(problems)) == 225
+
+
+def test_a_prior_that_is_moved_to_an_earlier_result_meets_new_problems():
+    problems = []
+    rate = ml.learn(scalar(), Rate(), n_prior=0, n=30, claims=spy(problems)).alpha["rate"]
+    ml.learn(scalar(), Rate(dist.LogNormal(rate.log(), 0.01)), n_prior=0, n=30, claims=spy(problems))
+    ml.learn(scalar(), Rate(), n_prior=0, n=30, guide=ml.guides.Finite([{"rate": rate}]), claims=spy(problems))
+    assert len(set(problems)) == 90
+
+
+def test_a_program_that_is_edited_between_calls_is_read_again():
+    limits = [0.1, 0.2]
+    problem = scalar(lambda: {"c": pyro.sample("c", dist.Uniform(*limits))})
+    assert ml.sample(problem, Coin(), 5).theta["c"].max() < 0.2
+    limits[:] = 0.8, 0.9
+    assert ml.sample(problem, Coin(), 5).theta["c"].min() > 0.8
 
 
 def test_instances_that_a_solver_has_seen_cannot_certify_it(tmp_path):

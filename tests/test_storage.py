@@ -9,6 +9,8 @@ from toys import NoisyMomentum, Rate, ridge, scalar
 
 import markov_l2o as ml
 
+LOSS = ridge().loss
+
 
 def same_runs(problem, first, second):
     return torch.equal(*(ml.sample(problem, algorithm, 8).x for algorithm in (first, second)))
@@ -45,7 +47,7 @@ def wider():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"loss": lambda x, theta, loss=ridge().loss: loss(x, theta) + 1e-5 * x.square().sum()}, "loss differs"),
+        ({"loss": lambda x, theta: LOSS(x, theta) + 1e-5 * x.square().sum()}, "loss differs"),
         ({"start": torch.full((30,), 1e-3)}, "start differs"),
         ({"stop": ml.stop.gradient_below(1e-7)}, "was gradient norm < 1e-06 and is now gradient norm < 1e-07"),
         ({"t_max": 400}, "t_max was 500"),

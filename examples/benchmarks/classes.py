@@ -148,5 +148,26 @@ def robust_group_lasso():
     return problem("robust-group-lasso", theta, loss, torch.zeros(48), penalty=penalty, t_max=1000)
 
 
-CLASSES = [ridge, logistic, sparse_logistic, control, bounded_control, peaks]
-HELD_OUT = [poisson_deconvolution, robust_group_lasso]
+def random_least_squares():
+    """A new random matrix in every instance, so that the instances share nothing to learn."""
+    return problem(
+        "random-least-squares",
+        lambda: {"A": normal("A", 40, 25), "b": normal("b", 40)},
+        lambda x, theta: 0.5 * (theta["A"] @ x - theta["b"]).square().sum(),
+        torch.zeros(25),
+    )
+
+
+def phase_retrieval():
+    """A signal from the squares of its measurements. The curvature at the solution varies much between instances."""
+    matrix = fixed(0, 120, 20)
+    return problem(
+        "phase-retrieval",
+        lambda: {"y": (matrix @ (1 + 0.5 * normal("x", 20))).square()},
+        lambda x, theta: ((matrix @ x).square() - theta["y"]).square().mean(),
+        torch.ones(20),
+    )
+
+
+ALL = [ridge, logistic, sparse_logistic, control, bounded_control, peaks, poisson_deconvolution, robust_group_lasso]
+ALL += [phase_retrieval, random_least_squares]

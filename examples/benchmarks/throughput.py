@@ -27,9 +27,9 @@ class Momentum(ml.Algorithm):
         return State(oracle.prox(state.x + velocity, self.rate), velocity)
 
 
-def by_hand(problem, loss, rate, theta, x):
+def by_hand(problem, loss, rate, theta, x, events=False):
     """The same method, stopping rule and record of losses, for one instance or for a batch that drops finished runs."""
-    velocity, steps, losses = torch.zeros_like(x), 0, []
+    velocity, steps, losses, start, previous = torch.zeros_like(x), 0, [], x.detach()[:1], x.detach()
 
     def prox(z, step):
         return z if problem.penalty is None else z.sign() * (z.abs() - step * theta["mu"][..., None]).clamp_min(0)
@@ -43,6 +43,10 @@ def by_hand(problem, loss, rate, theta, x):
             residual = (x - prox(x - gradient / problem.smoothness, 1 / problem.smoothness)).norm(dim=-1)
             value = value + theta["mu"] * x.abs().sum(-1)
         losses.append(value)
+        if events:  # The three norms behind A_desc, A_rerr and A_bd, which ml.sample always folds.
+            mu = theta["mu"][:, None] if problem.penalty else None
+            least = gradient if mu is None else torch.where(x == 0, prox(gradient, 1), gradient + mu * x.sign())
+            losses.append(torch.stack([v.norm(dim=1) for v in (x - previous, x - start, least)]))
         running = residual >= problem.rule.tolerance
         if not running.any():
             break
@@ -54,7 +58,7 @@ def by_hand(problem, loss, rate, theta, x):
                 baselines.instance(theta, running),
             )
         velocity = 0.8 * velocity - rate * gradient
-        x, steps = prox(x + velocity, rate), steps + int(running.sum())
+        previous, x, steps = x, prox(x + velocity, rate), steps + int(running.sum())
     return steps
 
 
@@ -90,18 +94,24 @@ def compare(problem, batched_loss, rate, n):
             by_hand(problem, problem.value, rate, baselines.instance(runs.theta, i), start.clone()) for i in range(8)
         )
 
-    def batched(size):
+    def batched(size, events):
         parts = [baselines.instance(runs.theta, slice(i, i + size)) for i in range(0, n, size)]
         seconds, steps = best_time(
-            lambda: sum(by_hand(problem, batched_loss, rate, part, start.repeat(size, 1)) for part in parts), 1
+            lambda: sum(by_hand(problem, batched_loss, rate, part, start.repeat(size, 1), events) for part in parts), 1
         )
         return steps / seconds
 
     seconds, steps = best_time(one_at_a_time, 2)
-    row(problem.name, n, f"{ours:,.0f}", ours / (steps / seconds), ours / max(batched(n), batched(n // 4)))
+    row(
+        problem.name,
+        n,
+        f"{ours:,.0f}",
+        ours / (steps / seconds),
+        *(ours / max(batched(n, events), batched(n // 4, events)) for events in (False, True)),
+    )
 
 
 if __name__ == "__main__":
-    header("Class", "Runs", "Steps a second", "Times one at a time", "Times hand-batched")
+    header("Class", "Runs", "Steps a second", "Times one at a time", "Times hand-batched", "The same, with events")
     for case in cases():
         compare(*case)

@@ -31,7 +31,8 @@ class Secants(NamedTuple):
         weight, kept = torch.where(usable, 1 / sy, 0.0), self.inverse[1:, 1:]
         column = torch.cat([-weight * dot(kept, y @ self.s[1:].T), weight[None]])
         inverse = torch.cat([torch.nn.functional.pad(kept, (0, 0, 0, 1)), column[:, None]], 1)
-        return Secants(*(torch.cat([old[1:], new[None]]) for old, new in zip(self, (s, y, sy), strict=False)), inverse)
+        s, y, sy = (torch.cat([old[1:], new[None]]) for old, new in ((self.s, s), (self.y, y), (self.sy, sy)))
+        return Secants(s, y, sy, inverse)
 
     def solve(self, gradient: Tensor, initial: Callable[[Tensor], Tensor]) -> Tensor:
         """H·gradient, where H is the matrix that `initial` multiplies by, after a BFGS update by each pair."""

@@ -47,7 +47,7 @@ def certify(
     wants_pilot = callable(problem.theta) and any(question.wants_pilot for question in inquiry.questions.values())
     data = split(problem, _PILOT if wants_pilot else 0, n, seed, "certify", seen)
     kernel = Kernel(problem, fixed, device=device)
-    pilot = data.prior and run_all(kernel, data.prior, inquiry.keep, executor)
+    pilot = None if data.prior is None else run_all(kernel, data.prior, inquiry.keep, executor)
     inquiry = inquiry.fixed(kernel, Fresh(), data.n, pilot)
     with reporting(progress) as report:
         found = inquiry.measure(kernel, data, executor, report)

@@ -28,7 +28,7 @@ from ..process.blocks import Problems, run_all
 from ..process.kernel import Kernel
 from ..progress import Report, reporting
 from ..solver import Solver
-from ..storage.fingerprint import job_name
+from ..storage.fingerprint import digest, job_name
 
 _PILOT = 200
 
@@ -61,8 +61,11 @@ def learn(
     menu = default_menu(problem) if algorithm is None else Menu([as_algorithm(algorithm)])
     first, deploy = menu.candidates[0], Deploy(deploy)
     target, inquiry = _inquiry(objective, claims, delta)
-    data = split(problem, _default_n_prior(problem, n) if n_prior is None else n_prior, n, seed, "learn", first.seen())
     kernel, chart = Kernel(problem, first, device=device), Chart(problem, first)
+    # A prior that was edited after seeing a result must not meet that result's problems again under the same seed.
+    own = callable(problem.theta) and (algorithm is not None or guide is not None)
+    purpose = digest("learn", kernel.alpha.example, guide) if own else "learn"
+    data = split(problem, _default_n_prior(problem, n) if n_prior is None else n_prior, n, seed, purpose, first.seen())
     require_used(chart, kernel)
     family = as_family(guide, chart)
     trained = data.prior is not None and not family.keeps_own_prior(chart)
@@ -130,7 +133,8 @@ def _learn(
     inquiry = inquiry.fixed(kernel, route, data.n, pilot)
     target = target.fixed(Plan(kernel, OneDraw(0.0), data.n, inquiry.share, pilot))
 
-    posterior, history = prior, []
+    posterior = prior
+    history: list[float] = []
     if chart.size:
         fitted, history = svi.fit(measure, family, svi.Evidence(chart, target, data.test, workshop), trained, seconds)
         posterior = Drawn(chart, fitted, data.used)

@@ -36,7 +36,7 @@ def _require_enough(name: str, p: float, plan: Plan, parts: int = 1) -> None:
 
 
 def _quantile(values: Array, p: float, evidence: Evidence, parts: int = 1) -> float:
-    """The least value that a share p of new runs is certified not to exceed. The tests are nested, so δ is spent once."""
+    """The least value that a share p of new runs is certified not to exceed. Nested tests spend δ once."""
     levels = np.append(np.unique(values[np.isfinite(values)]), math.inf)
 
     def enough(level: float) -> bool:

@@ -49,8 +49,9 @@ class SpeedUp(Question):
         ratio = max(bounds.cost_ratio(ours, theirs, setting.call_limit, evidence.delta) for ours, theirs in readings)
         bound, (ours, theirs) = math.nextafter(1 / ratio, 0), readings[0].mean(1).tolist()
         statement = (
-            f"On average, {self.baseline.label()} needs at least {outwards(bound, upper=False, digits=3)} times as many "
-            f"oracle calls. A run of either counts for at most the calls of {setting.t_max} steps, as a failed one does."
+            f"On average, {self.baseline.label()} needs at least {outwards(bound, upper=False, digits=3)} times "
+            f"as many oracle calls. A run of either counts for at most the calls of {setting.t_max} steps, "
+            "as a failed one does."
         )
         seen, observed = theirs / ours if ours else math.inf, f"{theirs:.4g} calls against {ours:.4g}"
         details = {"baseline": self.baseline.label(), "calls": ours, "baseline_calls": theirs}

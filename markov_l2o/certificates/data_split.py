@@ -52,8 +52,8 @@ def split(problem: Problem, n_prior: int, n: int | None, seed: int, purpose: str
     new = (new & ~np.isin(digests, np.array(list(seen.instances), dtype=np.int64)))[n_prior:]
     if new.sum() < LEAST_INSTANCES:
         raise ValueError(
-            f"too few instances: {new.sum()} of the {total:,} can certify, but at least {LEAST_INSTANCES} must; duplicates "
-            "and instances that learning used do not count, so add new, held-out ones"
+            f"too few instances: {new.sum()} of the {total:,} can certify, but at least {LEAST_INSTANCES} must; "
+            "duplicates and instances that learning used do not count, so add new, held-out ones"
         )
     prior = Problems.given(problem, trees.take(problem.theta, order[:n_prior]), seeds[0]) if n_prior else None
     test = Problems.given(problem, trees.take(problem.theta, order[n_prior:]), seeds[1])

@@ -83,8 +83,8 @@ _MEANS = {
     "stopping_time": "A problem takes at most {bound} steps on average. This is the mean of min(τ, {s.t_max}): a run "
     "that is not solved counts as {s.t_max} steps, and single problems can take longer than the average.",
     "rate": "On average over problems, each step multiplies the {s.gap} by at most {bound}. A failed run counts as 1.",
-    "oracle_calls": "A problem takes at most {bound} oracle calls on average, counting at most {high:g} for one run, and "
-    "that many for a failed run.",
+    "oracle_calls": "A problem takes at most {bound} oracle calls on average, counting at most {high:g} for one "
+    "run, and that many for a failed run.",
 }
 
 
@@ -112,7 +112,9 @@ class Mean(Average):
 
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
         low, high = self.functional.limits(setting)
-        bound = min(math.nextafter(low + (high - low) * evidence.upper(values[0], self.theorem, False), math.inf), high)
+        bound = min(
+            math.nextafter(low + (high - low) * evidence.upper(values[0], self.theorem, False), math.inf), float(high)
+        )
         mean = low + (high - low) * evidence.mean(values[0])
         general = (
             "The mean of {name} is at most {bound}, counting at most {high:g} for one run, and that for a failed run."
@@ -199,8 +201,9 @@ class ConvergenceConditions(Average):
 
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
         does = (
-            f"give a run that meets the conditions for convergence up to its last step: each move lowers the loss enough "
-            f"(a = {self.a:g}), is long enough for its gradient (b = {self.b:g}) and stays within {self.radius:g} of the start"
+            "give a run that meets the conditions for convergence up to its last step: each move lowers the loss "
+            f"enough (a = {self.a:g}), is long enough for its gradient (b = {self.b:g}) and stays within "
+            f"{self.radius:g} of the start"
         )
         claim = _share(values[0], self.theorem, evidence, does)
         failures = dict(zip([*self._events(), "finishing"], map(evidence.mean, values[1:]), strict=True))

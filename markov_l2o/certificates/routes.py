@@ -134,7 +134,7 @@ class Evidence:
     def readings(self, values: Array) -> list[Array]:
         return [values] if self.distinct is None else [values[..., self.distinct], values]
 
-    def upper(self, values: Array, theorem: Theorem | None, binary: bool, parts: int = 1) -> float:
+    def upper(self, values: NDArray[Any], theorem: Theorem | None, binary: bool, parts: int = 1) -> float:
         """The bound, as one of `parts` that hold together."""
         readings = self.readings(values.astype(np.float64))
         return max(self.route.upper(reading, theorem, self.delta / parts, binary) for reading in readings)

@@ -3,14 +3,13 @@
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 app = typer.Typer(
     help="Learn an optimization algorithm for a class of problems, and certify it.",
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -147,7 +146,14 @@ def solve(
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        app()
+        status = app(sys.argv[1:] or ["--help"], prog_name="markov-l2o", standalone_mode=False)
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See markov-l2o --help.", 2)
     except (ValueError, OSError, MemoryError) as error:
-        print(f"error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
-        sys.exit(1)
+        _fail(str(error) or type(error).__name__, 1)
+    sys.exit(status or 0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print("error:", *message.split(), file=sys.stderr)
+    sys.exit(status)

@@ -92,13 +92,13 @@ def learn(spec: str, algorithm: str | None, data: Path | None, out: Path | None,
 
 
 def _figure(solver: ml.Solver, seed: int, device: str) -> Any:
-    """The solver beside a classical method, on as many sampled problems as take a few seconds."""
+    """The solver beside a classical method, on as many sampled problems as take a second or two."""
     from matplotlib.figure import Figure
 
     problem, classical = solver.problem, ml.algorithms
 
     def sampled(algorithm: ml.Algorithm, steps: float) -> ml.Runs:
-        n = int(1.5 / (steps * Kernel(problem, algorithm).seconds_per_run))
+        n = int(0.5 / (steps * Kernel(problem, algorithm, detailed=False).seconds_per_run))
         return ml.sample(problem, algorithm, min(max(n, 16), 1000), seed=seed, keep=["residual"], device=device)
 
     typical = solver.certificate["stopping_time"].bound if "stopping_time" in solver.certificate else problem.t_max

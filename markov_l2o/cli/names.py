@@ -3,6 +3,7 @@
 import functools
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..problems.catalogue import CATALOGUE
 from ..solver import Solver
 from ..storage.files import read
 
-_OBJECTIVES = {
+_OBJECTIVES: dict[str, Callable[[], Any]] = {
     "stopping-time-theorem": objectives.stopping_time_theorem,
     "rate-theorem": objectives.rate_theorem,
     "convergence-theorem": objectives.convergence_theorem,

@@ -103,7 +103,7 @@ class Chart:
         coordinates = self.split(z)
         trace = self._trace(coordinates)
         sites = {name: trace.nodes[name] for name in coordinates}
-        jacobian = sum(
+        jacobian: Any = sum(
             transform.log_abs_det_jacobian(coordinates[name], site["value"]).sum()
             for name, site in sites.items()
             if (transform := _transform(site))
@@ -138,11 +138,11 @@ class Chart:
                 centres[name], spreads[name] = site.loc.double(), site.scale.double()
         return self.join(centres), self.join(spreads).clamp_min(1e-12)
 
-    def _trace(self, coordinates: Values) -> poutine.Trace:
+    def _trace(self, coordinates: Values) -> Any:
         return self._run(self.law.program, _Place(self.frozen | coordinates))
 
     @staticmethod
-    def _run(program: Callable[[], Any], handler: Messenger) -> poutine.Trace:
+    def _run(program: Callable[[], Any], handler: Messenger) -> Any:
         with LOCK, poutine.block(expose_types=["param"]), Promote(torch.float64):
             return poutine.trace(handler(program)).get_trace()
 

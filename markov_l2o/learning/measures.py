@@ -16,7 +16,7 @@ from .chart import Chart
 
 
 class _Measure(dist.TorchDistribution):
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = dist.constraints.real_vector
 
     def __init__(self, size: int) -> None:

@@ -47,7 +47,7 @@ class Pool:
         self._seconds = 0.0
 
     def gradient(self, z: Tensor) -> tuple[Tensor, float]:
-        """Advance the pool. Return the gradient in z of the mean log error, and the error's mean log decay in a step."""
+        """Advance the pool. Return the gradient in z of the mean log error, and its mean decay in a step."""
         with self.stream:
             rows = self.rows[torch.randint(len(self.rows), (self.size,))]
         eta = [self.kernel.noise.draw(self.size, self.stream) for _ in range(UNROLL)]

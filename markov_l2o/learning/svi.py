@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro import poutine
+from pyro.optim import PyroOptim
 from torch import Tensor
 
 from ..certificates.questions import Average
@@ -35,8 +36,8 @@ def leave_one_out_elbo(finite: bool, model: Callable[[], None], guide: Callable[
 
     If the particles are all the points of a `finite` family, this gradient is the natural one.
     """
-    guide_trace = poutine.trace(guide).get_trace()
-    model_trace = poutine.trace(poutine.replay(model, guide_trace)).get_trace()
+    guide_trace: Any = poutine.trace(guide).get_trace()
+    model_trace: Any = poutine.trace(poutine.replay(model, guide_trace)).get_trace()
     latent, factor = guide_trace.nodes["latent"], model_trace.nodes["evidence"]
     log_q = latent["fn"].log_prob(latent["value"])
     with torch.no_grad():
@@ -84,7 +85,7 @@ class Evidence:
         factor = self.n * self._log_factor(
             torch.tensor(min(pool.distance / decay / t_max, 1.0), dtype=torch.float64)[None]
         )
-        # The unrolled steps' mean log error is about −decay·(UNROLL + 1)/2, and the factor is about proportional to 1/decay.
+        # The unrolled steps' mean log error is about −decay·(UNROLL + 1)/2, and the factor goes as 1/decay.
         return factor * (1 + gradient @ (z - z.detach()) / (decay * (UNROLL + 1) / 2))
 
 
@@ -104,11 +105,11 @@ class Schedule(NamedTuple):
 
 def _schedule(prior: Any, family: Family, evidence: Evidence, trained: bool, seconds: float) -> Schedule:
     def adam(rate: float) -> Any:
-        return pyro.optim.Adam({"lr": rate, "betas": (0.7, 0.9)})
+        return PyroOptim(torch.optim.Adam, {"lr": rate, "betas": (0.7, 0.9)})
 
     if isinstance(prior, Table):  # Each of these natural-gradient steps halves the distance to the Gibbs posterior.
         count, factors = len(prior.points), evidence.exact(prior.points)
-        return Schedule(lambda _: factors, count, 100, pyro.optim.SGD({"lr": max(count - 1, 1) / 2}))
+        return Schedule(lambda _: factors, count, 100, PyroOptim(torch.optim.SGD, {"lr": max(count - 1, 1) / 2}))
     evaluate = evidence.evaluate
     if evaluate.chart.size > SMALL_TOTAL and not isinstance(family, Program) and evaluate.kernel.differentiable:
         pool = Pool(evaluate, torch.arange(evidence.count), evaluate.chart.problem.t_max)

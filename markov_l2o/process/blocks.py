@@ -18,7 +18,7 @@ from ..instances import Theta
 from ..isolation import LOCK, Stream, derive, one_thread
 from ..problem import Problem
 from .kernel import Kernel
-from .law import Law
+from .law import Law, theta_law
 from .memory import require_memory
 from .rollout import rollout
 from .runs import Runs, join
@@ -38,11 +38,12 @@ class Block:
     seed: int
     data: Theta | None
 
-    def theta(self, problem: Problem) -> Theta:
+    def theta(self, law: Law | None) -> Theta:
         if self.data is not None:
             return self.data
+        assert law is not None
         with one_thread():
-            return theta_law(problem).draw(self.n, Stream(derive(self.seed, "theta")))
+            return law.draw(self.n, Stream(derive(self.seed, "theta")))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +65,11 @@ class Problems:
 
     def head(self, n: int) -> Theta:
         """The first n problems, in memory."""
-        parts = []
+        parts, law = [], theta_law(self.problem)
         for block in self.blocks():
             if block.first >= n:
                 break
-            parts.append(block.theta(self.problem))
+            parts.append(block.theta(law))
         return trees.take(trees.concatenate(parts), slice(n))
 
     def affordable_head(self) -> tuple[Theta, int]:
@@ -83,11 +84,6 @@ class Problems:
 
 def theta_size(problem: Problem) -> int:
     return sum(value.numel() for value in problem.examples[0].values())
-
-
-@functools.lru_cache(maxsize=4)
-def theta_law(problem: Problem) -> Law:
-    return Law(problem.theta, "theta", problem.dtype)
 
 
 def map_blocks(task: Callable[[Any], Result], blocks: Iterable[Any], executor: Executor | None) -> Iterator[Result]:
@@ -121,7 +117,7 @@ def _run_remotely(payload: bytes, block: bytes) -> bytes:
 
 
 def run_block(kernel: Kernel, keep: Collection[str], block: Block) -> Runs:
-    return rollout(kernel, block.theta(kernel.problem), block.n, block.seed, keep=keep)
+    return rollout(kernel, block.theta(kernel.theta if block.data is None else None), block.n, block.seed, keep=keep)
 
 
 def run_all(

@@ -37,7 +37,8 @@ def dry_run(transition: Transition, alpha: Alpha, eta: Any) -> Findings:
                 with seeded(0), torch.no_grad(), context:
                     _check_loss(problem, theta)
                     with blaming(transition.algorithm.label()):
-                        return _try_steps(transition, *trees.apply(torch.clone, (theta, alpha, eta)), promoted)
+                        theta, alpha, eta = trees.apply(torch.clone, (theta, alpha, eta))
+                        return _try_steps(transition, theta, alpha, eta, promoted)
             except MistakeError as error:
                 errors.append(error)
     raise errors[1]

@@ -30,7 +30,7 @@ def _variables(name: str, tree: Any, leading: tuple[str, ...] = ()) -> dict[str,
 
 
 def _assemble(groups: dict[str, dict[str, Any]]) -> Any:
-    datasets = {name: xarray.Dataset(variables) for name, variables in groups.items() if variables}
+    datasets: dict[str, Any] = {name: xarray.Dataset(variables) for name, variables in groups.items() if variables}
     datasets = {
         name: data.assign_coords({d: np.arange(n) for d, n in data.sizes.items()}) for name, data in datasets.items()
     }

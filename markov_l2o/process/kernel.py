@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ..isolation import LOCK, seeded
 from ..precision import CPU, Promote
 from ..problem import Problem
 from .dry_run import dry_run
-from .law import Law
+from .law import Law, theta_law
 from .runs import Setting
 from .tape import Function, record
 from .taped import Taped
@@ -68,6 +68,10 @@ class Kernel:
 
     def __reduce__(self) -> Any:
         return partial(Kernel, **self._options), (self.problem, self.algorithm), {"setting": self.setting}
+
+    @cached_property
+    def theta(self) -> Law | None:
+        return theta_law(self.problem)
 
     @property
     def differentiable(self) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import trees
 from ..errors import blaming
 from ..isolation import LOCK, Stream, next_seed, seeded
+from ..problem import Problem
 from ..trees import Tree
 from .taped import Taped
 
@@ -37,11 +38,11 @@ class Law:
     """
 
     def __init__(self, program: Callable[[], Tree], what: str, dtype: torch.dtype) -> None:
-        self.program, self.dtype = program, dtype
+        self.program, self.what, self.dtype = program, what, dtype
         with seeded(0), blaming(what):
             trace = poutine.trace(self.run).get_trace()
             self.sites = latent_sites(trace)
-            self.example = trace.nodes["_RETURN"]["value"]
+            self.example: Tree = trace.nodes["_RETURN"]["value"]
             self._spec = trees.flatten(self.example)[1]
             self._values = Taped(torch.vmap(self._given))
             self.replayable = self._is_replayable()
@@ -63,7 +64,7 @@ class Law:
             with stream:
                 values = [site["fn"].sample((n,)) for site in self.sites.values()]
             return self._values(*values)
-        with stream, seeded(next_seed()):
+        with stream, seeded(next_seed()), blaming(self.what):
             return trees.leaves(trees.stack([self.run() for _ in range(n)]))
 
     def given(self, values: dict[str, Tensor]) -> Tree:
@@ -96,13 +97,18 @@ class Law:
 
     def _has_independent_sites(self) -> bool:
         def densities(values: dict[str, Tensor]) -> list[Tensor]:
-            nodes = poutine.trace(poutine.condition(self.run, values)).get_trace().nodes
+            nodes: Any = poutine.trace(poutine.condition(self.run, values)).get_trace().nodes
             return [nodes[name]["fn"].log_prob(site["value"]) for name, site in self.sites.items()]
 
         try:
             pair = {name: site["fn"].sample((2,)) for name, site in self.sites.items()}
             if pair:  # out_dims=None raises if any density depends on the values at the other sites.
-                torch.vmap(densities, out_dims=None)(pair)  # type: ignore[arg-type]
+                torch.vmap(densities, out_dims=None)(pair)
             return all(pair[name].shape[1:] == site["value"].shape for name, site in self.sites.items())
         except Exception:  # Whatever vmap cannot follow is looped over instead.
             return False
+
+
+def theta_law(problem: Problem) -> Law | None:
+    """The law of θ, unless the problem holds its own instances."""
+    return Law(problem.theta, "theta", problem.dtype) if callable(problem.theta) else None

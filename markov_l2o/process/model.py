@@ -18,7 +18,6 @@ from ..isolation import seeded
 from ..problem import Problem
 from ..rows import Subset
 from ..trees import Tree
-from .blocks import theta_law
 from .kernel import Kernel
 from .law import Law
 from .memory import require_memory
@@ -46,8 +45,8 @@ def model(
         require_memory(size, f"a trace of {n:,} runs", "trace fewer problems, or use ml.sample")
         plate = pyro.plate("problems", n, dim=-1)
         alpha = _sample(kernel.alpha, "alpha", 1, None)
-        if callable(problem.theta):
-            theta = _sample(theta_law(problem), "theta", n, plate)
+        if kernel.theta is not None:
+            theta = _sample(kernel.theta, "theta", n, plate)
         else:
             with plate:
                 index = pyro.sample("theta/index", Subset(instances.count(problem.theta), 1))
@@ -104,10 +103,10 @@ def _sample(law: Law, prefix: str, n: int, plate: Any) -> Tree:
         names = {outcome.site["name"] if isinstance(outcome, NonlocalExit) else None for outcome in outcomes}
         if len(names) > 1:
             raise MistakeError(f"ml.model needs the same sites in every draw of {prefix}; ml.sample does not")
-        if (name := names.pop()) is None:
+        if (following := names.pop()) is None:
             return trees.stack(outcomes)
         parts = [outcome.site["fn"].to_event() for outcome in outcomes]
-        values[name] = site(name, parts[0] if plate is None else _PerInstance(parts))
+        values[following] = site(following, parts[0] if plate is None else _PerInstance(parts))
 
 
 def _until_next_site(law: Law, known: dict[str, Tensor], seed: int) -> Any:
@@ -126,7 +125,7 @@ def _until_next_site(law: Law, known: dict[str, Tensor], seed: int) -> Any:
 class _PerInstance(dist.TorchDistribution):
     """Distributions of one shape, side by side."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = dist.constraints.dependent
 
     def __init__(self, parts: Sequence[Any]) -> None:

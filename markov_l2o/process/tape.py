@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Function = Callable[..., Sequence[Tensor]]
 
 _PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm"}
+_POINTWISE = {"abs", "add", "div", "lerp", "maximum", "minimum", "mul", "neg", "pow", "sign", "sqrt", "sub", "where"}
 _FACTORIES = {"ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full"}
 
 
@@ -75,7 +76,8 @@ def record(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tenso
 
 class _Line(NamedTuple):
     operation: Operation
-    source: str
+    target: str
+    arguments: list[str]
     reads: list[str]
     writes: list[str]
     needed: bool
@@ -91,6 +93,8 @@ class _Compiler:
         self.variables = {id(tensor): f"v{next(self.counter)}" for tensor in inputs}
         self.parameters = list(self.variables.values())
         self.views: dict[Any, str] = {}
+        self.roots: dict[str, str] = {}
+        self.buffers: dict[str, Any] = {}
         self.lines: list[_Line] = []
         self.calls: dict[str, list[str]] = {}
         self.mutated = {_storage(t) for o in operations if o.op._schema.is_mutable for t in o.outputs or o.inputs}
@@ -131,14 +135,19 @@ class _Compiler:
             target = (
                 "".join(f"{'_' if part is None else next(names)}, " for part in result) if many else next(names, "_")
             )
-            self.lines.append(_Line(operation, f"{target} = {call}", reads, writes, not pure or not outputs))
+            self.lines.append(_Line(operation, target, arguments, reads, writes, not pure or not outputs))
+            name = op.overloadpacket.__name__
+            if pure and name in _POINTWISE | _PRODUCTS:
+                self.buffers[writes[0]] = _view(result)[1:]
+            elif reads and (_is_view(op) or not pure):
+                self.roots |= dict.fromkeys(writes, self.roots.get(reads[0], reads[0]))
         self.variables.update(zip(map(id, outputs), self.calls[call], strict=True))
 
     def _twin(self, operation: Operation, name: str) -> str | None:
         """A variable that already holds the result of an operation on the one variable `name`."""
         op, args, _, result, inputs, _ = operation
         variable = next(t for t in inputs if id(t) in self.variables)
-        if op.is_view or op is torch.ops.aten._unsafe_view.default:  # vmap reshapes back and forth around products.
+        if _is_view(op):  # vmap reshapes back and forth around products.
             self.views.setdefault(_view(variable), name)
             return self.views.get(_view(result))
         if op.overloadpacket in (torch.ops.aten.pow, torch.ops.aten.mul) and _view(result)[1:] == _view(variable)[1:]:
@@ -146,6 +155,18 @@ class _Compiler:
             factor = torch.as_tensor(other, dtype=torch.float64)
             return name if factor.is_cpu and (factor == 1).all() else None  # Autograd's x¹ and 1·x.
         return None
+
+    def _source(self, line: _Line, live: set[Any]) -> str:
+        """The line as code. A pointwise result overwrites an input that nothing needs any more, which saves traffic."""
+        op, name = line.operation.op, line.operation.op.overloadpacket.__name__
+        if name in _POINTWISE and line.writes[0] in self.buffers:
+            needed = {self.roots.get(v, v) for v in live} | {self.roots[v] for v in line.reads if v in self.roots}
+            for spare in line.reads:
+                if spare not in needed and self.buffers.get(spare) == self.buffers[line.writes[0]]:
+                    return (
+                        f"{line.target} = {self._name(getattr(torch, name))}({', '.join(line.arguments)}, out={spare})"
+                    )
+        return f"{line.target} = {self._name(op._op)}({', '.join(line.arguments)})"
 
     def tape(self, outputs: Sequence[Tensor]) -> Tape:
         body = [f"return {self._name(list(outputs))}"]
@@ -155,7 +176,7 @@ class _Compiler:
             if line.needed or live.intersection(line.writes):
                 # Freeing each temporary at its last use lets the next operation reuse memory that is still in cache.
                 body += [f"del {name}" for name in set(line.reads) - live]
-                body.append(line.source)
+                body.append(self._source(line, live))
                 live.update(line.reads)
                 operations, work = operations + 1, work + _work(line.operation)
         used = [name in live for name in self.parameters]
@@ -163,6 +184,10 @@ class _Compiler:
             return Tape(None, operations, work, used)
         exec("\n    ".join([f"def replay({', '.join(self.parameters)}):", *reversed(body)]), self.constants)
         return Tape(self.constants.pop("replay"), operations, work, used)
+
+
+def _is_view(op: Any) -> bool:
+    return op.is_view or op is torch.ops.aten._unsafe_view.default
 
 
 def _view(tensor: Tensor) -> tuple[Any, ...]:
@@ -174,7 +199,7 @@ def _view(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _work(operation: Operation) -> int:
-    if operation.op.is_view or operation.op is torch.ops.aten._unsafe_view.default:
+    if _is_view(operation.op):
         return 0
     size = max((t.numel() for t in operation.outputs), default=0)
     name = operation.op.overloadpacket.__name__

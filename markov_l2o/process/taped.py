@@ -29,7 +29,7 @@ class Taped:
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         inputs = tuple(tensor.contiguous() for tensor in inputs)
-        key = inputs[0].shape
+        key = inputs[0].shape, *(tensor.dtype for tensor in inputs)
         if key in self._replays:
             with torch.inference_mode():
                 return self._replays[key](*inputs)

@@ -16,10 +16,6 @@ _CLASSES: dict[str, type] = {name: getattr(algorithms, name) for name in algorit
 }
 
 
-class NeedsAlgorithmError(ValueError):
-    """The file was saved with an algorithm whose code only the user has."""
-
-
 def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     """JSON for `value`. Its tensors are added to `tensors`, under names that start with `name`."""
     if isinstance(value, Tensor):
@@ -32,7 +28,7 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         return {"dict": [[key, encode(part, f"{name}/{key}", tensors)] for key, part in value.items()]}
     if isinstance(value, list | tuple):
         return [encode(part, f"{name}/{i}", tensors) for i, part in enumerate(value)]
-    if _CLASSES.get(type(value).__name__) is type(value):
+    if dataclasses.is_dataclass(value) and _CLASSES.get(type(value).__name__) is type(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return {"class": type(value).__name__, "fields": encode(fields, name, tensors)}
     if isinstance(value, Algorithm | algorithms.bases.Basis):
@@ -51,8 +47,9 @@ def decode(data: Any, tensors: dict[str, Tensor]) -> Any:
         case {"class": name, "fields": fields}:
             return _CLASSES[name](**decode(fields, tensors))
         case {"own": name}:
-            raise NeedsAlgorithmError(
-                f"this solver uses your own class {name}; pass it, as ml.load(path, problem, {name}()) or --class file.py:{name}"
+            raise ValueError(
+                f"this solver uses your own class {name}; pass it, "
+                f"as ml.load(path, problem, {name}()) or --class file.py:{name}"
             )
         case list():
             return [decode(part, tensors) for part in data]

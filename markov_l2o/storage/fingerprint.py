@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import trees
 from ..algorithm import Seen
 from ..instances import Theta
-from ..isolation import Stream, one_thread, seeded
+from ..isolation import Stream, seeded
 from ..oracle import Oracle
 from ..precision import Promote
 from ..problem import Problem
@@ -144,15 +144,24 @@ def first_steps(kernel: Kernel, theta: Theta, noise: list[Tensor], alpha: dict[s
     return path - path[0]
 
 
+def digest(*things: Any) -> str:
+    """A hash of tensors, to single precision, and of how other things print, less their addresses."""
+    total = hashlib.sha256()
+    for leaf in trees.leaves(things):
+        numeric = isinstance(leaf, Tensor)
+        total.update(
+            leaf.float().numpy(force=True).tobytes() if numeric else re.sub(r"0x[0-9a-f]+", "", repr(leaf)).encode()
+        )
+    return total.hexdigest()[:16]
+
+
 def job_name(kernel: Kernel, data: Seen, *settings: object) -> str:
     """A name that changes whenever a call of `learn` would train differently."""
-    problem, theta = kernel.problem, averages(kernel.problem)
-    words = re.sub(r"0x[0-9a-f]+", "", repr((facts(problem), kernel.algorithm, sorted(data.instances), settings)))
-    digest = hashlib.sha256(words.encode())
-    with one_thread():
-        steps = first_steps(kernel, theta, probe_noise(kernel), kernel.alpha.example)
-        for leaf in trees.leaves(
-            (theta, behaviour(problem, theta, probe_points(problem, theta)), kernel.alpha.example, steps)
-        ):
-            digest.update(leaf.double().numpy().tobytes())
-    return f"learn-{digest.hexdigest()[:16]}"
+    problem, theta, alpha = kernel.problem, averages(kernel.problem), kernel.alpha.example
+    values, steps = (
+        behaviour(problem, theta, probe_points(problem, theta)),
+        first_steps(kernel, theta, probe_noise(kernel), alpha),
+    )
+    return "learn-" + digest(
+        facts(problem), str(sorted(data.instances)), settings, kernel.algorithm, theta, values, alpha, steps
+    )
