@@ -104,6 +104,7 @@ def _histogram(ax: Axes, runs: Runs, values: Any, bins: Any, claim: Claim | None
         ax.axvline(
             claim.bound, color=_BOUND, linestyle="--", label=f"certified mean ≤ {outwards(claim.bound, upper=True)}"
         )
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=bins[-1] > 2))
     ax.set(xlabel=label, ylabel="runs", ylim=(0, 1.4 * ax.get_ylim()[1]))  # Room for the legend.
     ax.legend(fontsize="small")
     return ax
@@ -115,7 +116,6 @@ def stopping_time(runs: Runs, certificate: Certificate | None = None, *, ax: Axe
     most = max([*times[~runs.failed].tolist(), float(times.mean()), claim.bound if claim else 1])
     width = np.ceil((most + 1) / 60)
     ax = _histogram(_axes(ax), runs, times, np.arange(-0.5, most + width, width), claim, "stopping time")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax
 
 
@@ -123,7 +123,7 @@ def rate(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | None 
     """A histogram of the rate, with its certified mean."""
     rates = functionals.rate(runs)
     low, high = float(rates.min()), max(float(rates.max()), 1e-3)
-    bins = np.linspace(low - 0.02 * high, high, 50)
+    bins = np.linspace(max(low - 0.02 * high, 0), high, 50)
     return _histogram(_axes(ax), runs, rates, bins, _claim(certificate, "rate"), f"rate of the {runs.setting.gap}")
 
 

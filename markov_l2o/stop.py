@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +24,7 @@ class Rule:
     quantity: str
     residual: Callable[[Oracle, Tensor], Tensor]
     tolerance: float
+    detail: str = field(default="", kw_only=True)
 
     def check(self, oracle: Oracle, x: Tensor) -> tuple[Tensor, Tensor]:
         """The residual at x, and whether x meets the rule."""
@@ -46,7 +47,7 @@ class Rule:
         return self.tolerance == -math.inf
 
     def __str__(self) -> str:
-        return "never" if self.is_never else f"{self.quantity} < {self.tolerance!r}"
+        return "never" if self.is_never else f"{self.quantity}{self.detail} < {self.tolerance!r}"
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def residual_below(tolerance: float, step: float | None = None) -> Rule:
         return (x - oracle.prox(x - size * oracle.gradient(x), size)).norm() + torch.finfo(x.dtype).eps * x.norm()
 
     suffix = "" if step is None else f" at step {_positive('step', step):.12g}"
-    return Rule(f"proximal residual{suffix}", residual, _positive("tolerance", tolerance))
+    return Rule("proximal residual", residual, _positive("tolerance", tolerance), detail=suffix)
 
 
 def never() -> Rule:

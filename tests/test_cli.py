@@ -74,7 +74,7 @@ def test_own_problem_algorithm_and_instances_from_learning_to_solving(run, tmp_p
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("learn lasso --n many", "not a valid int"),
+        ("learn lasso --n many", "Invalid value for '--n'"),
         ("learn laso", "unknown problem"),
         ("learn lasso --delta 2", "between 0 and 1"),
         ("learn missing.py:problem", "no file"),

@@ -68,17 +68,18 @@ def test_another_tolerance_inside_a_function_is_refused(tolerance, tmp_path):
         ml.load(tmp_path / "solver", scalar(stop=lambda x, theta: x.abs() <= tolerance), Rate())
 
 
-def test_a_users_algorithm_must_be_passed_and_be_the_same(momentum_solver, tmp_path):
+def test_a_users_algorithm_must_be_passed_and_be_the_same(tmp_path):
     class Changed(NoisyMomentum):
         def step(self, alpha, oracle, state, eta):
             return super().step(alpha, oracle, state, 2 * eta)
 
-    momentum_solver.save(tmp_path / "solver")
-    assert same_runs(ridge(), ml.load(tmp_path / "solver", ridge(), NoisyMomentum()), momentum_solver)
+    solver = ml.learn(scalar(), NoisyMomentum(), n_prior=0, n=50)
+    solver.save(tmp_path / "solver")
+    assert same_runs(scalar(), ml.load(tmp_path / "solver", scalar(), NoisyMomentum()), solver)
     with pytest.raises(ValueError, match="your own class NoisyMomentum"):
-        ml.load(tmp_path / "solver", ridge())
+        ml.load(tmp_path / "solver", scalar())
     with pytest.raises(ValueError, match="other steps"):
-        ml.load(tmp_path / "solver", ridge(), Changed())
+        ml.load(tmp_path / "solver", scalar(), Changed())
 
 
 @pytest.mark.parametrize(

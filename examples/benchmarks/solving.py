@@ -60,8 +60,7 @@ def peers(problem, theta, n):
 def compare(name):
     problem, folder = CATALOGUE[name].make(), RESULTS / name / "0"
     solver = ml.load(folder / "solver.safetensors", problem)
-    heavy = name in ("deblurring", "network-minibatch")
-    n, repeats = (200, 1) if heavy else (1000, 5)
+    n, repeats = {"deblurring": (200, 1), "network-minibatch": (1000, 1)}.get(name, (1000, 5))
     theta = ml.sample(problem.replace(t_max=1), solver, 1000, seed=9, keep=["theta"]).theta
 
     def per_thousand(function, count, repeats=repeats):

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from timing import command, header, row
 
 import markov_l2o as ml
+from markov_l2o.certificates.certificate import outwards
 from markov_l2o.problems.catalogue import CATALOGUE
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +50,9 @@ def benchmark(name):
             solver, seconds = learned(name, seed, *options)
             runs, certificate = ml.sample(problem, solver, n, seed=100, keep=["residual"]), solver.certificate
             ratio, papers = gap_ratio(certificate)
-            bounds = [f"{certificate[claim].bound:.4g}" for claim in certificate]
+            bounds = [
+                outwards(certificate[claim].bound, upper=claim in ("stopping_time", "rate")) for claim in certificate
+            ]
             fresh = float(runs.stopping_time.mean())
             row(
                 " ".join([name, *options[1:]]),
