@@ -9,7 +9,7 @@ from timing import best_time, command, header, row
 
 import markov_l2o as ml
 
-SMALL, LARGE = ml.problems.lasso(12, 8), ml.problems.lasso(150, 300)
+SMALL, LARGE = ml.problems.lasso(12, 8), ml.problems.lasso()
 
 
 def seconds(name, problem, n, folder):
@@ -35,7 +35,7 @@ def seconds(name, problem, n, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        small, large = seconds("SMALL", SMALL, 100, Path(folder)), seconds("LARGE", LARGE, 5000, Path(folder))
+        small, large = seconds("SMALL", SMALL, 100, Path(folder)), seconds("LARGE", LARGE, 20_000, Path(folder))
     header("Verb", "Small, Python", "Small, command", "Large, Python", "Large, command")
     for verb in small:
         row(verb, *small[verb], *large[verb])
