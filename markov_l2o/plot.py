@@ -175,7 +175,7 @@ def events(source: Certificate | Runs, events: Mapping[str, Event] | None = None
         ax.plot(
             list(bounds.values()), list(bounds), "|", color=_BOUND, markersize=24, mew=2, label="certified at least"
         )
-        ax.legend(fontsize="small", loc="lower left")
+        ax.legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=2, markerscale=0.4)
     least = min([*shares.values(), *bounds.values(), 0.98])
     ax.set(xlabel="share of runs", xlim=(max(0, 2 * least - 1), 1), ylim=(len(shares) - 0.4, -0.6))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
