@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .api.learn import learn
     from .api.sample import sample
     from .certificates.certificate import Certificate, Claim
+    from .engine.kernel import SlowPathWarning
     from .learning.deployment import Deploy
     from .oracle import Oracle
     from .problem import Problem
@@ -33,6 +34,7 @@ _HOMES = {
     ".api.learn": "learn",
     ".api.sample": "sample",
     ".certificates.certificate": "Certificate Claim",
+    ".engine.kernel": "SlowPathWarning",
     ".learning.deployment": "Deploy",
     ".oracle": "Oracle",
     ".problem": "Problem",
@@ -48,9 +50,10 @@ _HOMES = {
 }
 
 __all__ = [
-    "Algorithm", "Certificate", "Claim", "Deploy", "Examples", "Fixed", "Oracle", "Problem", "Rows", "Runs", "Solution",
-    "Solver", "algorithms", "bounds", "certify", "claims", "event", "events", "functional", "functionals", "guides",
-    "learn", "load", "model", "module_prior", "objectives", "penalties", "plot", "problems", "sample", "stop",
+    "Algorithm", "Certificate", "Claim", "Deploy", "Examples", "Fixed", "Oracle", "Problem", "Rows", "Runs",
+    "SlowPathWarning", "Solution", "Solver", "algorithms", "bounds", "certify", "claims", "event", "events",
+    "functional", "functionals", "guides", "learn", "load", "model", "module_prior", "objectives", "penalties", "plot",
+    "problems", "sample", "stop",
 ]  # fmt: skip
 
 

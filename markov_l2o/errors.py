@@ -1,13 +1,20 @@
 """Turning a failure in users' code into a message that names its line."""
 
+import functools
+import itertools
+import linecache
 import numbers
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 
 _LIBRARIES = (str(Path(__file__).parent), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<frozen")
+_ENGINE = str(Path(__file__).with_name("engine"))
+_PLUMBING = (_ENGINE, str(Path(__file__).with_name("precision.py")), str(Path(sysconfig.get_path("purelib"), "torch")))
 
 
 class MistakeError(ValueError):
@@ -21,7 +28,34 @@ def describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
     if not frames:
         return message
-    return f"{message} ({Path(frames[-1].filename).name}, line {frames[-1].lineno}: {frames[-1].line})"
+    return f"{message} ({_place(frames[-1].filename, frames[-1].lineno or 0)})"
+
+
+@functools.lru_cache(maxsize=1024)
+def _place(filename: str, number: int) -> str:
+    return f"{Path(filename).name}, line {number}: {linecache.getline(filename, number).strip()}".removesuffix(": ")
+
+
+def current_line() -> str:
+    """The innermost line that is running in users' code, or else in the catalogue, inside the current capture."""
+    frame: FrameType | None = sys._getframe(1)
+    fallback = None
+    while frame is not None and not (frame.f_code.co_filename.startswith(_ENGINE) and frame.f_code.co_name == "_trace"):
+        filename = frame.f_code.co_filename
+        if not filename.startswith(_LIBRARIES):
+            return f"`{_place(filename, frame.f_lineno)}`"
+        if fallback is None and not filename.startswith(_PLUMBING):
+            fallback = filename, frame.f_lineno
+        frame = frame.f_back
+    return f"`{_place(*fallback)}`" if fallback else "the step"
+
+
+def caller_level() -> int:
+    """The `stacklevel` at which a warning points to users' code."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return 1 + sum(
+        1 for _ in itertools.takewhile(lambda item: item[0].f_code.co_filename.startswith(_LIBRARIES), frames)
+    )
 
 
 @contextmanager

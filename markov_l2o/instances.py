@@ -75,17 +75,21 @@ def read(path: str | Path) -> dict[str, NDArray[Any]]:
         ) from error
 
 
-def conform(data: Any, example: Theta) -> tuple[Theta, bool]:
+def conform(data: Any, example: Theta, name: str = "θ") -> tuple[Theta, bool]:
     """`data` as a batch with the keys, shapes and types of `example`, and whether it was a single instance."""
     if hasattr(data, "keys") and example.keys() <= set(data.keys()):
         data = {key: data[key] for key in example}  # Other entries, such as names, need not be numbers.
     given = as_tensors(data)
     if missing := [key for key in example if key not in given]:
-        raise ValueError(f"θ lacks the keys {missing}; it has {list(given)}, and the problem needs {list(example)}")
+        raise ValueError(
+            f"{name} lacks the keys {missing}; it has {list(given)}, and the problem needs {list(example)}"
+        )
     for key, like in example.items():
         if like.shape not in (given[key].shape, given[key].shape[1:]):
             shape = tuple(like.shape)
-            raise ValueError(f"θ[{key!r}] has shape {tuple(given[key].shape)}, but must have {shape}, or (n, *{shape})")
+            raise ValueError(
+                f"{name}[{key!r}] has shape {tuple(given[key].shape)}, but must have {shape}, or (n, *{shape})"
+            )
         if not like.is_floating_point() and not torch.equal(given[key].to(like.dtype).double(), given[key].double()):
             raise ValueError(f"θ[{key!r}] must hold values of type {like.dtype}, as the problem's own instances do")
     batched = {key: given[key] for key, like in example.items() if given[key].dim() > like.dim()}

@@ -1,10 +1,12 @@
 """Running users' programs without touching, or being touched by, global state."""
 
 import hashlib
+import os
 import random
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,22 @@ from pyro import poutine
 
 LOCK = threading.RLock()
 """Held while users' code runs: Pyro's handler stack and the random generators are shared by all threads."""
+
+_TWISTER_WORDS, _TWISTER_START = 624, 24
+"""Torch's generator state is a header of 24 bytes and then the Mersenne Twister's words, in eight bytes each."""
+
+_OUTER = threading.local()
+
+
+def _after_fork() -> None:
+    """OpenMP's threads do not survive a fork, and torch would wait for them for ever. Nor does the lock's holder."""
+    torch.set_num_threads(1)
+    if not lock_is_held():
+        LOCK._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def lock_is_held() -> bool:
@@ -27,8 +45,8 @@ def derive(*names: object) -> int:
 def _torch_state(seed: int) -> torch.Tensor:
     """A generator state that depends on all of `seed`. `manual_seed` keeps 32 bits, so blocks could collide."""
     state = torch.Generator().manual_seed(seed).get_state()
-    words = np.random.SeedSequence(seed).generate_state(624).astype(np.uint64)
-    state.numpy()[24 : 24 + words.nbytes] = words.view(np.uint8)  # The Mersenne Twister's words follow a header.
+    words = np.random.SeedSequence(seed).generate_state(_TWISTER_WORDS).astype(np.uint64)
+    state.numpy()[_TWISTER_START : _TWISTER_START + words.nbytes] = words.view(np.uint8)
     return state
 
 
@@ -52,18 +70,56 @@ class Stream:
         self._state = current
 
 
+def global_generators() -> list[Any]:
+    """Those of torch, NumPy and Python, and of each GPU that is in use."""
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, np.random, random, *gpus]
+
+
+def state_of(generator: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The state of a generator of torch, NumPy or Python, and the function that sets it."""
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state, lambda state: setattr(generator, "state", state)
+    if hasattr(generator, "getstate"):
+        return generator.getstate(), generator.setstate
+    if isinstance(generator, torch.Generator):
+        return generator.get_state(), generator.set_state
+    return generator.get_state(legacy=False), generator.set_state
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(_torch_state(seed)) if generator.device.type == "cpu" else generator.manual_seed(seed)
+    elif hasattr(generator, "getstate"):
+        generator.seed(seed)
+    else:
+        generator.seed([seed >> 32, seed & 0xFFFFFFFF])
+
+
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed torch, NumPy and Python inside the block, hide it from outer Pyro handlers, and restore all afterwards."""
-    with Stream(seed), poutine.block():
-        states = random.getstate(), np.random.get_state()
-        random.seed(seed)
-        np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
+def restoring(generators: Iterable[Any]) -> Iterator[None]:
+    """Hide the block from outer Pyro handlers, and put the generators back afterwards."""
+    with LOCK, poutine.block():
+        states = [state_of(generator) for generator in generators]
         try:
             yield
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            for state, restore in states:
+                restore(state)
+
+
+@contextmanager
+def seeded(seed: int, own: Iterable[Any] = ()) -> Iterator[None]:
+    """Seed the global generators and a program's `own` inside the block, which is otherwise as for `restoring`."""
+    shared, own = global_generators(), list(own)
+    with restoring([*shared, *own]):
+        for generator in shared:
+            reseed(generator, seed)
+        for number, generator in enumerate(own):
+            reseed(generator, derive(seed, number))
+        yield
 
 
 def next_seed() -> int:
@@ -71,12 +127,27 @@ def next_seed() -> int:
     return int(torch.randint(2**62, ()))
 
 
+def cores() -> int:
+    """The threads that a job may use. It is torch's setting, so `OMP_NUM_THREADS` and `set_num_threads` apply."""
+    return getattr(_OUTER, "threads", None) or torch.get_num_threads()
+
+
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Keep torch to one thread, so that rounding is the same on a laptop and on a worker of a cluster."""
-    threads = torch.get_num_threads()
+    threads, outer = torch.get_num_threads(), getattr(_OUTER, "threads", None)
+    _OUTER.threads = outer or threads
     torch.set_num_threads(1)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
+        _OUTER.threads = outer
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Leave the caller's `inference_mode` and `autocast`, record no gradients, and keep to one thread."""
+    on_gpu = torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled("cuda") else nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), on_gpu, one_thread():
+        yield

@@ -21,27 +21,52 @@ def slack(loss: Tensor) -> Tensor:
     return SLACK * torch.finfo(loss.dtype).eps * loss.abs()
 
 
+def _instances(x: Tensor) -> int:
+    """How many points x stands for: more than one inside `torch.vmap`."""
+    return torch.func.debug_unwrap(x).numel() // max(x.numel(), 1)
+
+
+def _is_transformed(x: Tensor) -> bool:
+    """Whether x belongs to one of torch.func's transforms."""
+    return torch.func.debug_unwrap(x) is not x
+
+
 @dataclass
 class Point:
-    """What is known at one x. `paid` is 1 once the algorithm has been charged for it."""
+    """What is known at one x, whose numbers were those of `original`.
+
+    `paid` is 1 once the algorithm has been charged for it, and `surely_paid` tells that it is 1 in every run.
+    """
 
     x: Tensor
+    original: Tensor
     paid: Tensor
+    surely_paid: bool = False
     known: dict[str, Tensor] = field(default_factory=dict)
     asked: set[str] = field(default_factory=set)
+
+    def has_moved(self) -> bool:
+        """Whether x was changed behind torch's back, through `.data` or NumPy."""
+        x, original = self.x, self.original
+        if _is_transformed(x) or torch.equal(x, original):
+            return False
+        return not ((x == original) | (x.isnan() & original.isnan())).all()
 
 
 @dataclass
 class Memo:
-    """The points met in one step, by identity, and the calls charged for them."""
+    """The points met in one step, and the calls charged for them. No run's `calls` can exceed `most_calls`."""
 
     calls: Tensor | float = 0.0
+    most_calls: int = 0
     points: dict[Any, Point] = field(default_factory=dict)
 
     def at(self, x: Tensor, rows: Tensor | None = None) -> Point:
-        key = id(x) if rows is None else (id(x), id(rows))
-        if key not in self.points:  # A point keeps its tensors alive, so that their identities are not reused.
-            self.points[key] = Point(x, torch.zeros((), dtype=x.dtype), {} if rows is None else {"rows": rows})
+        """A point is a tensor that has not been written to. It is kept alive, so that its identity is not reused."""
+        key = tuple((id(t), t.is_inference() or t._version) for t in (x, rows) if t is not None)
+        if key not in self.points or self.points[key].has_moved():
+            known = {} if rows is None else {"rows": rows}
+            self.points[key] = Point(x, x.clone(), torch.zeros((), dtype=x.dtype), known=known)
         return self.points[key]
 
 
@@ -49,10 +74,11 @@ class Oracle:
     """The loss, its gradient, the proximal map and θ of one instance, at flat points x.
 
     Values are computed on demand and remembered for as long as the same tensor is passed or stays in the state.
+    Each answer is a copy, which the caller may change.
     The loss and the gradient at one point count as one call. The proximal map is free.
     """
 
-    def __init__(self, problem: Problem, theta: Theta, *, vectorised: bool = True) -> None:
+    def __init__(self, problem: Problem, theta: Theta, *, vectorised: bool = False) -> None:
         self.problem, self.theta, self.memo = problem, theta, Memo()
         self._vectorised = vectorised
         self._charge: Tensor | float | None = 1.0
@@ -62,7 +88,7 @@ class Oracle:
         known = self._ask("loss", x, rows)
         if "loss" not in known:
             known["loss"] = self._function(rows)(x)
-        return known["loss"]
+        return known["loss"].clone()
 
     def gradient(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         """∇f(x), on the mini-batch `rows` if given."""
@@ -70,7 +96,7 @@ class Oracle:
         if "gradient" not in known:
             known["gradient"], value = self._differentiate(self._function(rows), x)
             known.setdefault("loss", value)
-        return known["gradient"]
+        return known["gradient"].clone()
 
     def objective(self, x: Tensor) -> Tensor:
         """f(x) + h(x): the loss with its penalty."""
@@ -82,7 +108,7 @@ class Oracle:
         if "penalty" not in known:
             value = 0.0 if penalty is None else penalty.value(self._shaped(x), self.theta)
             known["penalty"] = torch.as_tensor(value, dtype=x.dtype, device=x.device).reshape(())
-        return known["penalty"]
+        return known["penalty"].clone()
 
     def prox(self, x: Tensor, step: Tensor | float) -> Tensor:
         """The minimiser of h(u) + ‖u − x‖²/(2·step), which is x itself if there is no penalty."""
@@ -105,9 +131,12 @@ class Oracle:
 
     def choose(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
         """`torch.where` for points: the result keeps what is known at both, so a rejected trial costs nothing more."""
-        first, second = self.memo.at(yes), self.memo.at(no)
+        if condition.numel() != 1:  # A mixture of two points is a new one.
+            return torch.where(condition, yes, no)
+        first, second, condition = self.memo.at(yes), self.memo.at(no), condition.reshape(())
         point = self.memo.at(torch.where(condition, yes, no))
         point.paid = torch.where(condition, first.paid, second.paid)
+        point.surely_paid = first.surely_paid and second.surely_paid
         for name in sorted(first.known.keys() & second.known.keys()):
             point.known[name] = torch.where(condition, first.known[name], second.known[name])
         return point.x
@@ -120,6 +149,10 @@ class Oracle:
         """An oracle whose calls are free, for the stopping rule and the events."""
         return self._charging(None)
 
+    @property
+    def _is_certain(self) -> bool:
+        return isinstance(self._charge, float)
+
     def _charging(self, charge: Tensor | float | None) -> "Oracle":
         other = copy.copy(self)
         other._charge = charge
@@ -129,7 +162,10 @@ class Oracle:
         point = self.memo.at(x, rows)
         if self._charge is not None:
             due = self._charge * (1 - point.paid)
-            self.memo.calls, point.paid = self.memo.calls + due, point.paid + due
+            count = 1 if self._vectorised else max(_instances(x), 1 if rows is None else _instances(rows))
+            self.memo.calls, point.paid = self.memo.calls + count * due, point.paid + due
+            self.memo.most_calls += 0 if point.surely_paid or point.asked else count
+            point.surely_paid |= self._is_certain
             point.asked.add(name)
         return point.known
 
@@ -150,7 +186,7 @@ class Oracle:
                 "autograd cannot follow the loss from x; write it in torch without .item(), .detach() or NumPy, "
                 "or use a gradient-free algorithm and stopping rule"
             )
-        if self._vectorised:
+        if self._vectorised or _is_transformed(x):
             return torch.func.grad_and_value(function)(x)
         with torch.enable_grad():  # Plain autograd also handles sparse tensors and users' own autograd functions.
             leaf = x.detach().requires_grad_()

@@ -1,8 +1,9 @@
 """Non-smooth terms h(x, θ) with a proximal map. Each weight or limit is a number, a tensor or a key of θ."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,12 +20,14 @@ class Penalty:
     `value(x, theta)` is h(x). `prox(x, step, theta)` minimises h(u) + ‖u − x‖²/(2·step) over u.
     `least_subgradient(x, gradient, theta)` is the shortest vector in gradient + ∂h(x). If it is left out, a very
     short proximal-gradient step approximates it.
+    `requires` maps what must be true of θ, in words, to a test of it.
     """
 
     value: Callable[[Tensor, Theta], Tensor]
     prox: Callable[[Tensor, Tensor, Theta], Tensor]
     least_subgradient: Callable[[Tensor, Tensor, Theta], Tensor] | None = None
     name: str = "custom"
+    requires: Mapping[str, Callable[[Theta], Tensor]] = field(default_factory=dict, hash=False)
 
     def subgradient(self, x: Tensor, gradient: Tensor, theta: Theta) -> Tensor:
         if self.least_subgradient is not None:
@@ -38,14 +41,29 @@ def _look_up(setting: Setting, theta: Theta, x: Tensor) -> Tensor:
     return torch.as_tensor(theta[setting] if isinstance(setting, str) else setting, dtype=x.dtype, device=x.device)
 
 
-def _check_weight(weight: Setting) -> None:
-    if not isinstance(weight, str) and not bool((torch.as_tensor(weight) >= 0).all()):
-        raise ValueError(f"a penalty's weight must not be negative, but it is {weight}")
+def _requirement(words: str, holds: Callable[..., Tensor], *settings: Setting) -> dict[str, Callable[[Theta], Tensor]]:
+    """Constants are checked now, and keys of θ whenever there is a θ."""
+
+    def test(theta: Theta) -> Tensor:
+        values = (
+            theta[item] if isinstance(item, str) else torch.as_tensor(item, dtype=torch.float64) for item in settings
+        )
+        return holds(*values).all()
+
+    if keys := [f"θ[{setting!r}]" for setting in settings if isinstance(setting, str)]:
+        return {f"{words} ({' and '.join(keys)})": test}
+    if not test({}):
+        raise ValueError(f"{words}, but got {' and '.join(map(str, settings))}")
+    return {}
+
+
+def _weight_requirement(weight: Setting) -> dict[str, Callable[[Theta], Tensor]]:
+    return _requirement("a penalty's weight must not be negative", lambda w: w >= 0, weight)
 
 
 def l1(weight: Setting) -> Penalty:
     """Σ weight·|x|."""
-    _check_weight(weight)
+    requires = _weight_requirement(weight)
 
     def value(x: Tensor, theta: Theta) -> Tensor:
         w = _look_up(weight, theta, x)
@@ -59,13 +77,13 @@ def l1(weight: Setting) -> Penalty:
         shifted = gradient + _look_up(weight, theta, x) * x.sign()
         return torch.where(x == 0, prox(gradient, x.new_ones(()), theta), shifted)
 
-    return Penalty(value, prox, least_subgradient, "l1")
+    return Penalty(value, prox, least_subgradient, "l1", requires)
 
 
 def box(lower: Setting = -math.inf, upper: Setting = math.inf) -> Penalty:
     """The constraint lower ≤ x ≤ upper."""
-    if not isinstance(lower, str) and not isinstance(upper, str) and not torch.as_tensor(lower <= upper).all():
-        raise ValueError(f"the box is empty: its lower limit {lower} is above its upper limit {upper}")
+    words = "a box is empty unless its lower limit is at most its upper limit"
+    requires = _requirement(words, operator.le, lower, upper)
 
     def value(x: Tensor, theta: Theta) -> Tensor:
         inside = (x >= _look_up(lower, theta, x)) & (x <= _look_up(upper, theta, x))
@@ -79,7 +97,7 @@ def box(lower: Setting = -math.inf, upper: Setting = math.inf) -> Penalty:
         held_above = (x >= _look_up(upper, theta, x)) & (gradient < 0)
         return torch.where(held_below | held_above, 0.0, gradient)
 
-    return Penalty(value, prox, least_subgradient, "box")
+    return Penalty(value, prox, least_subgradient, "box", requires)
 
 
 def non_negative() -> Penalty:
@@ -89,7 +107,7 @@ def non_negative() -> Penalty:
 
 def group(weight: Setting, groups: Tensor | list[int]) -> Penalty:
     """weight·Σ_g ‖x_g‖, where `groups` gives the number of each coordinate's group."""
-    _check_weight(weight)
+    requires = _weight_requirement(weight)
     names, labels = torch.as_tensor(groups).flatten().unique(return_inverse=True)
 
     def squares(x: Tensor) -> Tensor:
@@ -109,4 +127,4 @@ def group(weight: Setting, groups: Tensor | list[int]) -> Penalty:
         shifted = gradient + _look_up(weight, theta, x) * x / norms(x)
         return torch.where(at_zero, prox(gradient, x.new_ones(()), theta), shifted)
 
-    return Penalty(value, prox, least_subgradient, "group")
+    return Penalty(value, prox, least_subgradient, "group", requires)

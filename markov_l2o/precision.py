@@ -21,6 +21,7 @@ class Promote(TorchFunctionMode):
             return type(value)(map(self._convert, value))
         if not isinstance(value, torch.Tensor):
             return value
+        value = value.clone() if value.is_inference() else value  # Autograd cannot save one.
         return value.to(device=self.device, dtype=self.dtype if value.is_floating_point() else None)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

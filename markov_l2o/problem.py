@@ -13,9 +13,10 @@ from torch import Tensor
 from . import instances, trees
 from .errors import MistakeError, blaming, describe, whole_number
 from .instances import Theta
-from .isolation import seeded
+from .isolation import plain_torch, seeded
 from .penalties import Penalty
 from .precision import Promote
+from .reach import Reach
 from .rows import Rows
 from .stop import Rule, when
 
@@ -48,6 +49,7 @@ class Problem:
     name: str = "custom"
     description: str = ""
 
+    @plain_torch()
     def __post_init__(self) -> None:
         object.__setattr__(self, "t_max", whole_number("t_max", self.t_max, 1, MAX_STEPS))
         if not isinstance(self.stop, Rule) and not callable(self.stop):
@@ -63,6 +65,7 @@ class Problem:
             data = instances.as_tensors(self.theta)
             instances.count(data)
             object.__setattr__(self, "theta", self._with_working_types(data))
+            self.check(self.theta)
 
     def replace(self, **changes: Any) -> "Problem":
         """A copy with some arguments changed, such as `theta=held_out` or `t_max=250`."""
@@ -75,8 +78,10 @@ class Problem:
     def examples(self) -> list[Theta]:
         """A few instances, which tell shapes and serve the dry run."""
         if not callable(self.theta):
-            return [trees.take(self.theta, i) for i in range(min(8, instances.count(self.theta)))]
-        with seeded(0), blaming("theta"):
+            return [
+                trees.apply(torch.clone, trees.take(self.theta, i)) for i in range(min(8, instances.count(self.theta)))
+            ]
+        with plain_torch(), seeded(0, Reach(self.theta).generators.values()), blaming("theta"):
             draws = [self.theta() for _ in range(8)]
             if not all(isinstance(draw, Mapping) for draw in draws):
                 raise MistakeError(f"theta must return a dict of tensors, not {type(draws[0]).__name__}")
@@ -85,7 +90,7 @@ class Problem:
     @cached_property
     def shapes(self) -> torch.Size | dict[str, torch.Size]:
         """The shape of x as the loss sees it, or the shape of each of its entries."""
-        with seeded(0), blaming("start"):
+        with plain_torch(), seeded(0), blaming("start"):
             start = self._start(self.examples[0])
         return {key: part.shape for key, part in start.items()} if isinstance(start, dict) else start.shape
 
@@ -100,7 +105,7 @@ class Problem:
         """Whether autograd can follow the loss. If not, only gradient-free algorithms and rules apply."""
         for theta in self.examples:
             try:
-                with seeded(0), torch.enable_grad(), Promote(self.dtype):
+                with plain_torch(), seeded(0), torch.enable_grad(), Promote(self.dtype):
                     x = self.initial_point(theta).clone().requires_grad_()
                     torch.autograd.grad(self.value(x, theta), x)
                 return True
@@ -111,6 +116,19 @@ class Problem:
     @cached_property
     def rule(self) -> Rule:
         return self.stop if isinstance(self.stop, Rule) else when(self.stop, self.differentiable)
+
+    @property
+    def functions(self) -> tuple[Any, ...]:
+        """All that a run calls, which is everything but the source of θ."""
+        return self.loss, self.start, self.stop, self.penalty, self.optimum, self.smoothness
+
+    def check(self, theta: Theta) -> None:
+        """Raise unless every instance of a batch has the weights and limits that the penalty requires."""
+        for words, test in self.penalty.requires.items() if self.penalty else ():
+            with blaming(f"the penalty, at θ with the keys {list(theta)},"):
+                failing = (~torch.vmap(test)(theta)).nonzero()
+            if len(failing):
+                raise ValueError(f"{words}, but instance {int(failing[0])} breaks this")
 
     def initial_point(self, theta: Theta) -> Tensor:
         """x_0, flat."""

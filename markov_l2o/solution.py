@@ -1,20 +1,26 @@
 """What a solver returns, and whether it contradicts the certificate."""
 
+import hashlib
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from . import bounds, instances
+from . import bounds, instances, trees
 from .certificates.certificate import Certificate, percent
-from .errors import whole_number
-from .isolation import derive
-from .process.blocks import Problems, run_all
-from .process.kernel import Kernel
-from .process.ledger import Status
-from .process.runs import Runs
+from .engine.kernel import Kernel
+from .engine.ledger import Status
+from .engine.rollout import Batch
+from .engine.single import Single
+from .errors import caller_level, whole_number
+from .instances import Theta
+from .isolation import derive, plain_torch
+from .problem import MAX_STEPS, Problem
+from .process.runs import Runs, run
 
 FALSE_ALARMS = 1e-3
 """The chance that a batch from the certified distribution is reported as drifted, if the certificate holds."""
@@ -25,6 +31,7 @@ class Solution:
     """For one instance, or for a batch along the first axis of each field.
 
     `drift` is None, or says how the batch contradicts the certificate. `error` is the first exception of a run.
+    `caveat` is None, or says how `start` or `max_steps` put this solve outside the certificate.
     """
 
     x: Any
@@ -33,6 +40,12 @@ class Solution:
     codes: Tensor
     drift: str | None
     error: str | None
+    caveat: str | None
+
+    @property
+    def certified(self) -> bool:
+        """Whether these are the runs that the certificate is about."""
+        return self.caveat is None
 
     @property
     def status(self) -> Any:
@@ -59,18 +72,97 @@ class Solution:
             counts = ", ".join(f"{int((self.codes == status).sum()):,} {status!s}" for status in list(Status)[1:])
             summary = f"{counts}; {self.steps.double().mean():.4g} steps on average"
         return "\n".join(
-            filter(None, [f"Solution: {summary}", self.drift, self.error and f"A run raised {self.error}"])
+            filter(None, [f"Solution: {summary}", self.caveat, self.drift, self.error and f"A run raised {self.error}"])
         )
 
 
-def solve(kernel: Kernel, theta: Any, seed: int, certificate: Certificate | None) -> Solution:
-    data, single = instances.conform(theta, kernel.problem.examples[0])
-    runs = run_all(kernel, Problems.given(kernel.problem, data, derive("solve", whole_number("seed", seed, 0))), ["x"])
-    warning = None if single or certificate is None else _drift(runs, certificate)
-    if warning:
-        warnings.warn(warning, stacklevel=3)
-    runs = runs[0] if single else runs
-    return Solution(runs.x, runs.final_loss, runs.steps, runs.ledger["status"], warning, runs.error)
+class Solving:
+    """What `Solver.solve` does with one kernel."""
+
+    def __init__(self, kernel: Kernel, certificate: Certificate | None) -> None:
+        self.kernel, self.problem, self.certificate = kernel, kernel.problem, certificate
+        self._is_random = bool(kernel.varying or trees.leaves(kernel.layout.eta))
+        self._has_single = kernel.engine == "native" and not self._is_random
+        self._idle: list[Single] = []
+
+    def __call__(self, theta: Any, seed: int = 0, start: Any = None, max_steps: int | None = None) -> Solution:
+        horizon = self.problem.t_max if max_steps is None else whole_number("max_steps", max_steps, 1, MAX_STEPS)
+        seed = seed if type(seed) is int and seed >= 0 else whole_number("seed", seed, 0)
+        if self._has_single and type(theta) is dict and (solution := self._one(theta, start, horizon)) is not None:
+            return solution
+        with plain_torch():
+            return self._batch(theta, seed, start, horizon)
+
+    def _one(self, theta: dict[str, Any], start: Any, horizon: int) -> Solution | None:
+        """One instance, given as plain arrays, in microseconds. Whatever is unusual is left to `_batch`."""
+        try:
+            single = self._idle.pop()
+        except IndexError:  # Each thread needs memory of its own.
+            single = Single(self.kernel)
+        result = single.solve(theta, start, horizon)
+        self._idle.append(single)
+        if result is None:
+            return None
+        x, loss, steps, status = result
+        usual = start is None and horizon == self.problem.t_max
+        return Solution(
+            x, loss, steps, status, None, None, None if usual else self._caveat(start, horizon, steps, status)
+        )
+
+    def _batch(self, theta: Any, seed: int, start: Any, horizon: int) -> Solution:
+        data, single = instances.conform(theta, self.problem.examples[0])
+        points, n = None, instances.count(data)
+        if start is not None:
+            points, one_start = _flat_starts(self.problem, start)
+            n, single = max(n, len(points)), single and one_start
+            if not {len(points), instances.count(data)} <= {1, n}:
+                raise ValueError(f"start has {len(points):,} points, but θ has {instances.count(data):,} instances")
+            data, points = trees.apply(lambda leaf: leaf.expand(n, *leaf.shape[1:]), (data, points))
+        seeds = _own_seeds(data, seed) if self._is_random else 0
+        runs = run(self.kernel, Batch(data, n, seeds, start=points, horizon=horizon), ["x"])
+        caveat, warning = self._caveat(start, horizon, runs.steps, runs.ledger["status"]), None
+        if (
+            not single
+            and caveat is None
+            and self.certificate is not None
+            and (warning := _drift(runs, self.certificate))
+        ):
+            warnings.warn(warning, stacklevel=caller_level())
+        runs = runs[0] if single else runs
+        return Solution(runs.x, runs.final_loss, runs.steps, runs.ledger["status"], warning, runs.error, caveat)
+
+    def _caveat(self, start: Any, horizon: int, steps: Tensor, status: Tensor) -> str | None:
+        """A limit that changed no run leaves the runs that were certified."""
+        t_max = self.problem.t_max
+        if start is not None:
+            return "The certificate does not cover this solve: it is about the problem's own start, not a given one."
+        if horizon < t_max and Status.TIMED_OUT.value in status.numpy():
+            return f"The certificate does not cover this solve: max_steps cut it off at {horizon} of {t_max} steps."
+        if horizon > t_max and steps.numpy().max() > t_max:
+            return f"The certificate does not cover this solve: max_steps let it go beyond {t_max} steps."
+        return None
+
+
+def _flat_starts(problem: Problem, start: Any) -> tuple[Tensor, bool]:
+    """A row for each given point, and whether there was just the one."""
+    shapes = problem.shapes if isinstance(problem.shapes, dict) else {"start": problem.shapes}
+    example = {key: torch.empty(shape, dtype=problem.dtype) for key, shape in shapes.items()}
+    parts, single = instances.conform(start if isinstance(problem.shapes, dict) else {"start": start}, example, "start")
+    return torch.cat([part.reshape(len(part), -1) for part in parts.values()], 1), single
+
+
+def _own_seeds(data: Theta, seed: int) -> list[int]:
+    """A seed for each instance, from its numbers. So it meets the same noise alone and in any batch, and others do not.
+
+    Copies of an instance in one batch are told apart by counting them.
+    """
+    rows = torch.cat([data[key].reshape(len(data[key]), -1).double() for key in sorted(data)], 1).numpy()
+    copies: Counter[bytes] = Counter()
+    seeds = []
+    for row in rows:
+        copies[digest := hashlib.blake2b(row, digest_size=16).digest()] += 1
+        seeds.append(derive("solve", seed, digest, copies[digest]))
+    return seeds
 
 
 def _drift(runs: Runs, certificate: Certificate) -> str | None:

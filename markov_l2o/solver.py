@@ -4,15 +4,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 
 from . import trees
 from .algorithm import Algorithm, Alpha, Fixed
 from .certificates.certificate import Certificate
+from .engine.kernel import Engine, Kernel
+from .export import exported
+from .files import write_all
 from .learning.measures import Drawn
 from .problem import Problem
-from .process.kernel import Kernel
-from .solution import Solution, solve
+from .solution import Solution, Solving
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,7 +31,23 @@ class Solver:
     prior: Drawn
     posterior: Drawn
     history: tuple[float, ...]
-    _kernels: dict[str, Kernel] = field(default_factory=dict, init=False)
+    forced_engine: Engine | None = None
+    _kernel: Kernel = field(init=False)
+    _ways: dict[Any, Solving] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        # The capture is made now, so that the solver stays the one that was certified whatever changes later.
+        kernel = Kernel(self.problem, self.deployed, detailed=False, engine=self.forced_engine)
+        object.__setattr__(self, "_kernel", kernel)
+
+    def __reduce__(self) -> Any:
+        """Plain pickle cannot carry the lambdas and closures that problems are made of."""
+        return _unpickle, (cloudpickle.dumps(vars(self) | {"_ways": {}}),)
+
+    @property
+    def engine(self) -> Engine:
+        """What `solve` runs on: "native" for compiled code, or "torch"."""
+        return self._kernel.engine
 
     @property
     def algorithm(self) -> Algorithm:
@@ -42,14 +61,35 @@ class Solver:
             raise AttributeError("this solver draws a fresh α for each problem; sample solver.posterior instead")
         return trees.apply(torch.clone, self.deployed.alpha)
 
-    def solve(self, theta: Any, *, seed: int = 0, device: str | torch.device = "cpu") -> Solution:
+    def solve(
+        self,
+        theta: Any,
+        *,
+        start: Any = None,
+        max_steps: int | None = None,
+        seed: int = 0,
+        device: str | torch.device = "cpu",
+        engine: Engine | None = None,
+    ) -> Solution:
         """Solve one instance, or a batch along a new first axis. Entries without that axis are shared by the batch.
+
+        start: a warm start shaped like the problem's, or one for each instance.
+        max_steps: a step limit in place of `t_max`. The solution's `caveat` says if either leaves the certificate.
+        seed: with the instance, it fixes any noise and any draw of α. Different instances get independent ones.
 
         A batch that contradicts the certificate raises a warning, which is also the solution's `drift`.
         """
-        if str(device) not in self._kernels:
-            self._kernels[str(device)] = Kernel(self.problem, self.deployed, detailed=False, device=device)
-        return solve(self._kernels[str(device)], theta, seed, self.certificate)
+        if (way := self._ways.get((device, engine))) is None:
+            kernel = self._kernel if (device, engine) == ("cpu", None) else self._kernel.on(device, engine)
+            way = self._ways[device, engine] = Solving(kernel, self.certificate)
+        return way(theta, seed, start, max_steps)
+
+    def export(self, folder: str | Path, name: str | None = None) -> list[Path]:
+        """Write the solver as C99 that needs only libm: NAME.h, NAME.c and certificate.json. Return their paths.
+
+        `name` starts the C function's name, and defaults to the problem's. Algorithms with noise are refused.
+        """
+        return write_all(Path(folder), exported(self._kernel, self.certificate, name))
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file, in one step. `ml.load` reads it."""
@@ -68,3 +108,9 @@ class Solver:
 
     def _repr_html_(self) -> str:
         return self.certificate._repr_html_()
+
+
+def _unpickle(payload: bytes) -> Solver:
+    solver = object.__new__(Solver)
+    vars(solver).update(cloudpickle.loads(payload))
+    return solver

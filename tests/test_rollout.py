@@ -1,6 +1,5 @@
 """The rollout against known answers, and its promise that runs stand alone."""
 
-import math
 import random
 
 import numpy as np
@@ -14,8 +13,7 @@ from toys import COIN_MEAN, SCALAR_MEAN, SCALAR_TIMEOUTS, Coin, NoisyMomentum, S
 
 import markov_l2o as ml
 from markov_l2o.algorithms import FISTA, LBFGS, GradientDescent, QuasiNewton
-from markov_l2o.process import taped
-from markov_l2o.process.tape import record
+from markov_l2o.engine.tape import record
 
 
 def test_gradient_descent_has_the_known_stopping_time():
@@ -51,9 +49,11 @@ def test_any_batch_gives_each_run_its_closed_form(curvatures, t_max):
     torch.testing.assert_close(runs.loss, c[:, None] * runs.iterates[..., 0] ** 2 / 2)
 
 
-def test_curves_are_right_when_waiting_runs_refill_the_batch(monkeypatch):
-    monkeypatch.setattr("markov_l2o.process.kernel._NUMBERS_PER_OPERATION", 8)
-    runs = ml.sample(scalar(), GradientDescent(1.0), 300, keep=["iterates", "theta"])
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_curves_are_right_across_shards(engine, monkeypatch):
+    monkeypatch.setattr("markov_l2o.engine.kernel._NUMBERS_PER_OPERATION", 8)
+    monkeypatch.setattr("markov_l2o.engine.native.runner._OPERATIONS_PER_SHARD", 1)
+    runs = ml.sample(scalar(), GradientDescent(1.0), 300, keep=["iterates", "theta"], engine=engine)
     powers = torch.minimum(torch.arange(51), runs.steps[:, None])
     assert torch.equal(runs.stopping_time, scalar_steps(runs.theta["c"]))
     torch.testing.assert_close(runs.iterates[..., 0], (1 - runs.theta["c"][:, None]) ** powers)
@@ -153,24 +153,6 @@ def test_the_stopping_rule_reuses_the_steps_gradient(algorithm):
     assert count(20) - count(10) == 10
 
 
-@pytest.mark.parametrize(
-    ("problem", "algorithm"),
-    [
-        (ridge(t_max=25), NoisyMomentum()),
-        (ridge(t_max=25), QuasiNewton()),
-        (ml.problems.lasso().replace(t_max=25), FISTA()),
-    ],
-)
-def test_a_tape_gives_the_same_bits_as_the_code(problem, algorithm, monkeypatch):
-    verdicts = []
-    reproduces = taped._reproduces
-    monkeypatch.setattr(taped, "_reproduces", lambda *a: verdicts.append(reproduces(*a)) or verdicts[-1])
-    fast = ml.sample(problem, algorithm, 30)
-    monkeypatch.setattr(taped, "_WARM_UP", math.inf)
-    assert verdicts and all(verdicts)
-    torch.testing.assert_close(fast.ledger, ml.sample(problem, algorithm, 30).ledger, rtol=0, atol=0, equal_nan=True)
-
-
 def test_a_tape_replays_writes_in_place_and_refuses_what_it_would_freeze():
     def accumulate(x):
         total = torch.zeros(3)
@@ -178,11 +160,11 @@ def test_a_tape_replays_writes_in_place_and_refuses_what_it_would_freeze():
         total[:2] += x[:2]
         return [total + 1, before]
 
-    tape = record(accumulate, [torch.ones(3)])[1]
+    tape = record(accumulate, [torch.ones(3)])
     for x in torch.arange(6.0).reshape(2, 3):
-        torch.testing.assert_close(tape.replay(x), accumulate(x))
+        torch.testing.assert_close(tape(x), accumulate(x))
     for frozen in (lambda x: [x * float(x[0])], lambda x: [x + torch.rand(3)], lambda x: [x.add_(1)]):
-        assert record(frozen, [torch.ones(3)])[1].replay is None
+        assert record(frozen, [torch.ones(3)]) is None
 
 
 @given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 99), st.integers(0, 99)), min_size=1, max_size=25))
@@ -196,9 +178,7 @@ def test_a_tape_of_any_program_gives_its_result_and_spares_its_inputs(program):
 
     first, second = torch.randn(2, 2, 3, 3, generator=torch.Generator().manual_seed(0))
     given = second.clone()
-    torch.testing.assert_close(
-        record(function, list(first))[1].replay(*given), function(*second), rtol=0, atol=0, equal_nan=True
-    )
+    torch.testing.assert_close(record(function, list(first))(*given), function(*second), rtol=0, atol=0, equal_nan=True)
     assert torch.equal(given, second)
 
 

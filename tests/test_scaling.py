@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 import markov_l2o as ml
 from markov_l2o import cli, trees
-from markov_l2o.process import rollout
+from markov_l2o.engine import lockstep
+from markov_l2o.engine.kernel import Kernel
 
 
 @pytest.fixture(scope="module")
@@ -74,20 +75,20 @@ def test_killing_a_worker_mid_run_changes_nothing(client, tmp_path):
 
 def test_stepping_on_without_looking_as_on_a_gpu_changes_nothing(monkeypatch):
     def runs():
-        return ml.sample(scalar(), ml.algorithms.GradientDescent(1.0), 100)
+        return ml.sample(scalar(), ml.algorithms.GradientDescent(1.0), 100, engine="torch")
 
     expected = runs()
-    monkeypatch.setattr(rollout, "CPU", None)
+    monkeypatch.setattr(lockstep, "CPU", None)
     torch.testing.assert_close((runs().ledger, runs().loss), (expected.ledger, expected.loss))
 
 
 @pytest.mark.parametrize("algorithm", [ml.algorithms.QuasiNewton(), ml.algorithms.ProximalSplitting(), NoisyMomentum()])
 def test_a_step_stays_on_its_device_and_reads_no_value(algorithm):
     """Tensors on the meta device have no values, so a synchronisation or a stray CPU tensor would raise."""
-    kernel = rollout.Kernel(ridge(), algorithm, device="meta")
-    leaves = [*kernel.example, *trees.leaves(kernel.noise.example)]
-    outputs = kernel.advance(*(leaf.expand(3, *leaf.shape).to("meta") for leaf in leaves))
-    assert kernel.transition.vectorised and all(output.is_meta for output in outputs)
+    kernel = Kernel(ridge(), algorithm, device="meta")
+    leaves = trees.leaves((kernel.layout.carry, kernel.layout.eta))
+    outputs = kernel.runner.step(*(leaf.expand(3, *leaf.shape).to("meta") for leaf in leaves))
+    assert kernel.runner.width and all(output.is_meta for output in outputs)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

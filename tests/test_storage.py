@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pyro
@@ -9,6 +10,7 @@ from toys import NoisyMomentum, Rate, ridge, scalar
 
 import markov_l2o as ml
 
+DATA = Path(__file__).parent / "data"
 LOSS = ridge().loss
 
 
@@ -31,10 +33,32 @@ def test_a_solver_comes_back_whole(ridge_solver, saved):
 
 
 def test_a_file_of_format_1_still_opens_and_solves():
-    solver = ml.load(Path(__file__).parent / "data" / "lasso-format-1.safetensors", ml.problems.lasso(12, 8))
+    solver = ml.load(DATA / "lasso-format-1.safetensors", ml.problems.lasso(12, 8))
     runs = ml.sample(solver.problem, solver, 200)
     assert runs.solved.all() and runs.stopping_time.mean() < solver.certificate["stopping_time"].bound < 15
     assert ml.sample(solver.problem, solver.posterior, 5).solved.all()
+
+
+FORMAT_1 = {
+    "quasi-newton": lambda: ml.problems.rotated_quadratics(12),
+    "quasi-newton-edges": lambda: ml.problems.deblurring(size=8),
+    "proximal-splitting": lambda: ml.problems.lasso(12, 8),
+    "proximal-newton": lambda: ml.problems.lasso(12, 8),
+    "averaged-polyak": lambda: ml.problems.network_minibatch(8).replace(t_max=300, stop=ml.stop.loss_below(5.0)),
+    "preconditioned-gradient-descent": lambda: ml.problems.quadratics(6),
+    "coordinatewise-network": lambda: ml.problems.lasso(12, 8),
+}
+
+
+@pytest.mark.parametrize("name", FORMAT_1)
+def test_each_learned_algorithm_of_format_1_takes_the_steps_that_it_took(name):
+    """The steps were recorded by the release that wrote the files. Noise is drawn in another order now."""
+    solver = ml.load(DATA / f"{name}-format-1.safetensors", problem := FORMAT_1[name]())
+    then, now = json.loads((DATA / "format-1-steps.json").read_text())[name], ml.sample(problem, solver, 20)
+    assert solver.engine == "native" and now.solved.all()
+    if problem.rows is None:
+        assert now.steps.tolist() == pytest.approx(then, abs=1)
+    assert ml.sample(problem, solver, 500).stopping_time.mean() < solver.certificate["stopping_time"].bound
 
 
 def wider():

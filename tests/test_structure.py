@@ -5,13 +5,14 @@ import markov_l2o as ml
 
 LAYERS = [
     "bounds",
-    "errors files isolation precision progress trees",
+    "errors files isolation precision progress reach trees",
     "algorithm instances oracle penalties problem rows stop",
+    "engine",
     "process",
     "certificates claims",
     "learning guides objectives",
     "algorithms problems",
-    "api plot solution solver storage",
+    "api export plot solution solver storage",
     "cli __main__ __init__",
 ]
 

@@ -38,7 +38,7 @@ def grids(problem):
         memories = (10, 30, 64) if problem.dimension <= 1024 else (10,)
         return {"L-BFGS": list(map(a.LBFGS, memories))} | ({"CG": [a.ConjugateGradients()]} if quadratic else {})
     theta = problem.examples[0]
-    rate = float(initial_rate(None, ml.Oracle(problem, theta, vectorised=False), problem.initial_point(theta)))
+    rate = float(initial_rate(None, ml.Oracle(problem, theta), problem.initial_point(theta)))
     methods = {"restarted FISTA": [a.FISTA()] + [a.FISTA(c * rate) for c in (1, 1.3, 2, 3, 4, 6)]}
     if hessian is not None:
         settings = itertools.product(np.geomspace(0.003, 3, 13) * float(hessian.diagonal().mean()), (1.5, 1.9))
@@ -66,7 +66,7 @@ def scipy_lbfgs(problem, theta):
     def function(point):
         nonlocal calls
         calls += 1
-        oracle, x = ml.Oracle(problem, theta, vectorised=False), torch.tensor(point)
+        oracle, x = ml.Oracle(problem, theta), torch.tensor(point)
         gradient = oracle.gradient(x)
         if calls >= problem.t_max or problem.rule.check(oracle, x)[1]:
             raise _Done

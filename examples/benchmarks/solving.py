@@ -12,8 +12,8 @@ from table import RESULTS
 from timing import best_time, header, row
 
 import markov_l2o as ml
+from markov_l2o.engine.kernel import Kernel
 from markov_l2o.problems.catalogue import CATALOGUE
-from markov_l2o.process.kernel import Kernel
 from markov_l2o.solution import solve
 
 
@@ -29,7 +29,7 @@ def coordinate_descent(problem, theta):
             return [lasso_path(matrix, b, alphas=[mu], Xy=b @ matrix, tol=tol, **options)[1][:, 0] for b, mu in pairs]
 
     for tol in 10 ** -np.arange(4, 12, 0.5):
-        oracles = (ml.Oracle(problem, baselines.instance(theta, i), vectorised=False) for i in range(len(theta["b"])))
+        oracles = (ml.Oracle(problem, baselines.instance(theta, i)) for i in range(len(theta["b"])))
         if (
             np.mean([problem.rule.check(o, torch.tensor(x))[1] for o, x in zip(oracles, run(theta, tol), strict=True)])
             >= 0.95

@@ -12,9 +12,9 @@ from ..certificates.data_split import split
 from ..certificates.issuing import Claims, Inquiry, as_questions
 from ..certificates.questions import ConvergenceConditions, Question
 from ..certificates.routes import Fresh
+from ..engine.kernel import Engine, Kernel
 from ..problem import Problem
 from ..process.blocks import run_all
-from ..process.kernel import Kernel
 from ..progress import Report, reporting
 
 _PILOT = 64
@@ -31,6 +31,7 @@ def certify(
     baseline: Algorithm | Deploys | None = None,
     executor: Executor | None = None,
     device: str | torch.device = "cpu",
+    engine: Engine | None = None,
     progress: bool | Report = False,
 ) -> Certificate:
     """Certify a fixed algorithm on n problems that it has not seen. The claims hold together with probability 1 − δ.
@@ -46,12 +47,12 @@ def certify(
     inquiry = Inquiry({name: _with_known_constants(q, algorithm, problem) for name, q in questions.items()}, delta)
     wants_pilot = callable(problem.theta) and any(question.wants_pilot for question in inquiry.questions.values())
     data = split(problem, _PILOT if wants_pilot else 0, n, seed, "certify", seen)
-    kernel = Kernel(problem, fixed, device=device)
+    kernel = Kernel(problem, fixed, device=device, engine=engine)
     pilot = None if data.prior is None else run_all(kernel, data.prior, inquiry.keep, executor)
     inquiry = inquiry.fixed(kernel, Fresh(), data.n, pilot)
     with reporting(progress) as report:
         found = inquiry.measure(kernel, data, executor, report)
-    return inquiry.certificate(found, kernel.setting, Fresh(), data, seed)
+    return inquiry.certificate(found, kernel, Fresh(), data, seed)
 
 
 def _with_known_constants(question: Question, solver: object, problem: Problem) -> Question:

@@ -14,6 +14,7 @@ from ..certificates.data_split import Split, split
 from ..certificates.issuing import Askable, Claims, Inquiry, as_question, as_questions, side_by_side
 from ..certificates.questions import Average, Plan
 from ..certificates.routes import FinitePosterior, OneDraw, Route
+from ..engine.kernel import Engine, Kernel
 from ..isolation import derive, seeded
 from ..learning import svi
 from ..learning.chart import Chart
@@ -25,7 +26,6 @@ from ..learning.prior import Menu, Trainer
 from ..learning.workshop import Workshop
 from ..problem import Problem
 from ..process.blocks import Problems, run_all
-from ..process.kernel import Kernel
 from ..progress import Report, reporting
 from ..solver import Solver
 from ..storage.fingerprint import digest, job_name
@@ -48,6 +48,7 @@ def learn(
     checkpoint: str | Path | None = None,
     executor: Executor | None = None,
     device: str | torch.device = "cpu",
+    engine: Engine | None = None,
     progress: bool | Report = False,
 ) -> Solver:
     """Build a prior on `n_prior` problems, fit a posterior by SVI on n others, draw one α, and certify it.
@@ -61,7 +62,7 @@ def learn(
     menu = default_menu(problem) if algorithm is None else Menu([as_algorithm(algorithm)])
     first, deploy = menu.candidates[0], Deploy(deploy)
     target, inquiry = _inquiry(objective, claims, delta)
-    kernel, chart = Kernel(problem, first, device=device), Chart(problem, first)
+    kernel, chart = Kernel(problem, first, device=device, engine=engine), Chart(problem, first)
     # A prior that was edited after seeing a result must not meet that result's problems again under the same seed.
     own = callable(problem.theta) and (algorithm is not None or guide is not None)
     purpose = digest("learn", kernel.alpha.example, guide) if own else "learn"
@@ -77,14 +78,13 @@ def learn(
         settings = data.test.seed, data.test.n, data.prior and data.prior.n, delta, len(menu.candidates)
         journal = Path(checkpoint, f"{job_name(kernel, data.used, settings, family, target)}.checkpoint")
     with reporting(progress) as report:
-        workshop = Workshop(derive(data.test.seed, "training"), kernel.device, executor, report, journal)
+        workshop = Workshop(derive(data.test.seed, "training"), kernel.device, engine, executor, report, journal)
         try:
             solver = _learn(menu, family, trained, target, inquiry, deploy, route, data, seed, workshop)
         except BaseException:
             workshop.save()
             raise
-    if journal is not None:
-        journal.unlink(missing_ok=True)
+    workshop.finish()
     return solver
 
 
@@ -114,7 +114,7 @@ def _learn(
     seed: int,
     workshop: Workshop,
 ) -> Solver:
-    problem, executor, device = data.test.problem, workshop.executor, workshop.device
+    problem, executor = data.test.problem, workshop.executor
 
     # Everything that the theorems need fixed is settled here, from the prior problems alone.
     chart, seconds, pilot_size = Chart(problem, menu.candidates[0]), 25.0, _PILOT
@@ -127,7 +127,7 @@ def _learn(
         with seeded(workshop.next_seed()):
             measure = family.restricted(chart, measure)
     prior = Drawn(chart, measure, data.used)
-    kernel, pilot = Kernel(problem, prior, device=device), None
+    kernel, pilot = workshop.kernel(problem, prior), None
     if data.prior is not None:
         pilot = run_all(kernel, _last(data.prior, pilot_size), inquiry.keep | set(target.keep), executor)
     inquiry = inquiry.fixed(kernel, route, data.n, pilot)
@@ -145,12 +145,11 @@ def _learn(
     )
     parts = []
     for candidate in tested:
-        candidate_kernel = Kernel(problem, candidate, device=device)
-        candidate_kernel.setting = kernel.setting
-        parts.append(inquiry.measure(candidate_kernel, data, executor, workshop.progress))
+        kernel = workshop.kernel(problem, candidate)
+        parts.append(inquiry.measure(kernel, data, executor, workshop.progress))
     found = side_by_side(parts) if isinstance(route, FinitePosterior) else parts[0]
-    certificate = inquiry.certificate(found, kernel.setting, route, data, seed)
-    return Solver(problem, deployed, certificate, prior, posterior, tuple(history))
+    certificate = inquiry.certificate(found, kernel, route, data, seed)
+    return Solver(problem, deployed, certificate, prior, posterior, tuple(history), workshop.engine)
 
 
 def _last(problems: Problems, size: int) -> Problems:

@@ -10,11 +10,11 @@ import torch
 from .. import instances, trees
 from ..algorithm import Algorithm, Deploys, as_algorithm
 from ..certificates.data_split import MAX_PROBLEMS
+from ..engine.kernel import Engine, Kernel
 from ..errors import whole_number
 from ..isolation import derive
 from ..problem import Problem
 from ..process.blocks import Problems, run_all
-from ..process.kernel import Kernel
 from ..process.runs import KEEPABLE, Runs
 from ..progress import Report, reporting
 
@@ -30,6 +30,7 @@ def sample(
     keep: Collection[str] = KEEP,
     executor: Executor | None = None,
     device: str | torch.device = "cpu",
+    engine: Engine | None = None,
     progress: bool | Report = False,
 ) -> Runs:
     """Run `algorithm` on n problems, each with its own noise and, if the algorithm has a prior, its own α.
@@ -44,7 +45,7 @@ def sample(
     root = derive("sample", whole_number("seed", seed, 0))
     total = None if callable(problem.theta) else instances.count(problem.theta)
     n = whole_number("n", (total or 1000) if n is None else n, 1, MAX_PROBLEMS)
-    kernel = Kernel(problem, as_algorithm(algorithm), device=device)
+    kernel = Kernel(problem, as_algorithm(algorithm), device=device, engine=engine)
     data = None if total is None else problem.theta
     if total is not None and n != total:
         data = trees.take(data, np.random.default_rng(root).choice(total, n, replace=n > total))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..bounds.numerics import Array
-from ..process.memory import require_memory
+from ..engine.memory import require_memory
 from ..process.runs import Runs, Setting
 from .certificate import Claim, outwards, percent
 from .questions import Plan, Question
@@ -128,7 +128,7 @@ class ErrorQuantile(Question):
         return ("residual",)
 
     def fixed(self, plan: Plan) -> Self:
-        steps = plan.kernel.setting.t_max + 1
+        steps = plan.setting.t_max + 1
         _require_enough(self.name, self.p, plan, steps)
         require_memory(plan.n * steps, f"{self.name} of {plan.n:,} runs", "use a smaller n or t_max")
         return self

@@ -3,6 +3,7 @@
 import copy
 import decimal
 import html
+import json
 import math
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ _LABELS = {
     "stop": "Stopping rule",
     "t_max": "Step limit",
     "precision": "Precision",
+    "engine": "Engine",
     "n_prior": "Prior problems",
     "kl": "KL(ρ‖π)",
     "log_density_ratio": "ln(dρ/dπ)(α)",
@@ -75,6 +77,9 @@ class Certificate(Mapping[str, Claim]):
         claims = {name: asdict(claim) for name, claim in self.items()}
         head = {"delta": self.delta, "n": self.n, "method": self.method, "claims": claims}
         return _replace(head | self.about | {"notes": list(self.notes)}, math.inf, None)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Certificate":

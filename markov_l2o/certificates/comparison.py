@@ -11,11 +11,11 @@ from torch import Tensor
 from .. import bounds
 from ..algorithm import Algorithm
 from ..bounds.numerics import Array
+from ..engine.kernel import Kernel
+from ..engine.rollout import Batch
 from ..isolation import derive
 from ..process.functionals import oracle_calls
-from ..process.kernel import Kernel
-from ..process.rollout import rollout
-from ..process.runs import Runs, Setting
+from ..process.runs import Runs, Setting, run
 from .certificate import Claim, outwards
 from .questions import Plan, Question
 from .routes import Evidence
@@ -37,21 +37,26 @@ class SpeedUp(Question):
         return ("theta",)
 
     def fixed(self, plan: Plan) -> Self:
-        return dataclasses.replace(self, kernel=Kernel(plan.kernel.problem, self.baseline, device=plan.kernel.device))
+        ours = plan.kernel
+        oracle_calls.limits(plan.setting)
+        return dataclasses.replace(
+            self, kernel=Kernel(ours.problem, self.baseline, device=ours.device, engine=ours.forced)
+        )
 
     def measure(self, runs: Runs, seed: int) -> Tensor:
         assert self.kernel is not None
-        theirs = rollout(self.kernel, runs.theta, len(runs), derive(seed, "baseline"))
-        return torch.stack([oracle_calls.scaled(part) * part.setting.call_limit for part in (runs, theirs)])
+        theirs = run(self.kernel, Batch(runs.theta, len(runs), derive(seed, "baseline")))
+        ours = torch.where(runs.failed, runs.setting.most_calls, oracle_calls(runs))
+        return torch.stack([ours, oracle_calls(theirs).nan_to_num(0)])
 
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
         readings = evidence.readings(values)
-        ratio = max(bounds.cost_ratio(ours, theirs, setting.call_limit, evidence.delta) for ours, theirs in readings)
+        ratio = max(bounds.cost_ratio(ours, theirs, setting.most_calls, evidence.delta) for ours, theirs in readings)
         bound, (ours, theirs) = math.nextafter(1 / ratio, 0), readings[0].mean(1).tolist()
         statement = (
             f"On average, {self.baseline.label()} needs at least {outwards(bound, upper=False, digits=3)} times "
-            f"as many oracle calls. A run of either counts for at most the calls of {setting.t_max} steps, "
-            "as a failed one does."
+            f"as many oracle calls. It counts for the calls that it made in at most {setting.t_max} steps, and a "
+            f"failed run of {setting.algorithm} for {setting.most_calls}, the most that it can make."
         )
         seen, observed = theirs / ours if ours else math.inf, f"{theirs:.4g} calls against {ours:.4g}"
         details = {"baseline": self.baseline.label(), "calls": ours, "baseline_calls": theirs}

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from .. import instances, trees
 from ..algorithm import Seen
+from ..engine.memory import require_memory
 from ..errors import whole_number
 from ..isolation import derive
 from ..problem import Problem
 from ..process.blocks import Problems
-from ..process.memory import require_memory
 
 MAX_PROBLEMS = 100_000_000
 LEAST_INSTANCES = 10

@@ -13,10 +13,11 @@ import torch
 
 from .. import instances
 from ..bounds.numerics import Array, confidence_cost
+from ..engine.kernel import Kernel
+from ..engine.law import Law
 from ..problem import Problem
 from ..process import events, functionals
 from ..process.blocks import Block, map_blocks, run_block
-from ..process.kernel import Kernel
 from ..process.runs import Runs, Setting
 from ..progress import Report
 from .budgets import Band
@@ -103,25 +104,28 @@ class Inquiry:
         """Run every certification problem once."""
         parts, done = [], 0
         progress("Certifying", 0.0)
-        for count, part in map_blocks(partial(self._measure_block, kernel), data.test.blocks(), executor):
+        for count, part in map_blocks(
+            partial(self._measure_block, kernel, data.test.law), data.test.blocks(), executor
+        ):
             parts.append(part)
             done += count
             progress("Certifying", done / data.test.n)
         return _merged(parts, partial(np.concatenate, axis=-1))
 
-    def _measure_block(self, kernel: Kernel, block: Block) -> tuple[int, Measurements]:
-        runs = run_block(kernel, self.keep, block)
+    def _measure_block(self, kernel: Kernel, law: Law | None, block: Block) -> tuple[int, Measurements]:
+        runs = run_block(kernel, law, self.keep, block)
         values = {name: question.measure(runs, block.seed).numpy() for name, question in self.questions.items()}
         least = float(torch.where(runs.diverged, math.inf, runs.ledger["residual"].nan_to_num(math.inf)).min())
         return block.n, Measurements(values, int(runs.solved.sum()), least, runs.error)
 
-    def certificate(self, found: Measurements, setting: Setting, route: Route, data: Split, seed: int) -> Certificate:
-        evidence, problem = Evidence(route, self.share, data.distinct), data.test.problem
+    def certificate(self, found: Measurements, kernel: Kernel, route: Route, data: Split, seed: int) -> Certificate:
+        evidence, problem, setting = Evidence(route, self.share, data.distinct), data.test.problem, Setting.of(kernel)
         claims = {
             name: question.answer(found.values[name], setting, evidence) for name, question in self.questions.items()
         }
         record = route.record()
         about = _about(problem) | {"algorithm": setting.algorithm, "n_prior": data.prior.n if data.prior else 0}
+        about["engine"] = kernel.engine
         notes = _notes(found, problem, data)
         for note in notes:
             warnings.warn(note, stacklevel=4)

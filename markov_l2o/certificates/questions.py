@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..bounds.numerics import Array
+from ..engine.kernel import Kernel
 from ..process import events
 from ..process.events import Event
 from ..process.functionals import Functional
-from ..process.kernel import Kernel
 from ..process.runs import Runs, Setting
 from .certificate import Claim, outwards, percent
 from .routes import Evidence, Route
@@ -28,6 +28,10 @@ class Plan(NamedTuple):
     n: int
     delta: float
     pilot: Runs | None
+
+    @property
+    def setting(self) -> Setting:
+        return Setting.of(self.kernel)
 
 
 class Question(ABC):
@@ -72,10 +76,11 @@ class Average(Question):
 
     def fixed(self, plan: Plan) -> Self:
         theorem = self.theorem or plan.route.default_theorem
+        span = self.span(plan.setting)
         if theorem is None:
             return self
         pilot = None if plan.pilot is None else self.measure(plan.pilot, 0)[0].numpy()
-        theorem = theorem.fixed(pilot, plan.n, plan.delta, self.span(plan.kernel.setting))
+        theorem = theorem.fixed(pilot, plan.n, plan.delta, span)
         return dataclasses.replace(self, theorem=theorem)  # type: ignore[type-var]
 
 

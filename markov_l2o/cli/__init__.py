@@ -2,8 +2,9 @@
 
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -27,6 +28,7 @@ Delta = Annotated[float, typer.Option(help="The certificate may be wrong with th
 Seed = Annotated[int, typer.Option(help="The same seed gives the same result.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the certificate as JSON and nothing else.")]
 Device = Annotated[str, typer.Option(help="cpu or cuda.")]
+Engine = Annotated[str | None, typer.Option(help="native or torch. By default, the quicker for the problem.")]
 Scheduler = Annotated[str | None, typer.Option(help="The address of a Dask scheduler to run on.")]
 Claims = Annotated[
     list[str] | None,
@@ -68,16 +70,17 @@ def learn(
     ] = None,
     json: Json = False,
     device: Device = "cpu",
+    engine: Engine = None,
     scheduler: Scheduler = None,
 ) -> None:
     """Learn a solver and print its certificate. With --out, running an interrupted command again resumes it."""
     from . import commands, names
 
-    options = {"n": n, "n_prior": n_prior, "delta": delta, "seed": seed, "device": device}
+    options = {"n": n, "n_prior": n_prior, "delta": delta, "seed": seed, "device": device, "engine": engine}
     asked = {"claims": names.claims(claim, quantile), "objective": names.objective(objective)}
+    show = partial(commands.show, sys.stdout, json)
     with commands.running(scheduler) as executor:
-        certificate = commands.learn(problem, algorithm, data, out, executor=executor, **options, **asked)
-    commands.show(certificate, json)
+        commands.learn(problem, algorithm, data, out, show, executor=executor, **options, **asked)
 
 
 @app.command()
@@ -94,15 +97,17 @@ def certify(
     baseline: Annotated[str | None, typer.Option(help="Also certify the speed-up over this algorithm.")] = None,
     json: Json = False,
     device: Device = "cpu",
+    engine: Engine = None,
     scheduler: Scheduler = None,
 ) -> None:
     """Certify a fixed algorithm on fresh problems, or on held-out instances."""
     from . import commands, names
 
-    options = {"n": n, "delta": delta, "seed": seed, "device": device, "claims": names.claims(claim, quantile)}
+    options: dict[str, Any] = {"n": n, "delta": delta, "seed": seed, "device": device, "engine": engine}
+    options["claims"] = names.claims(claim, quantile)
     with commands.running(scheduler) as executor:
         certificate = commands.certify(problem, algorithm, own, data, baseline, executor=executor, **options)
-    commands.show(certificate, json)
+    commands.show(sys.stdout, json, certificate)
 
 
 @app.command()
@@ -115,13 +120,16 @@ def sample(
     n: Count = None,
     seed: Seed = 0,
     device: Device = "cpu",
+    engine: Engine = None,
     scheduler: Scheduler = None,
 ) -> None:
     """Sample trajectories."""
     from . import commands
 
     with commands.running(scheduler) as executor:
-        runs = commands.sample(problem, algorithm, own, data, out, n=n, seed=seed, device=device, executor=executor)
+        runs = commands.sample(
+            problem, algorithm, own, data, out, n=n, seed=seed, device=device, engine=engine, executor=executor
+        )
     print(runs)
 
 
@@ -132,15 +140,36 @@ def solve(
     data: Annotated[Path, typer.Option(help="An .npz of instances.")],
     out: Annotated[Path, typer.Option(help="An .npz for x, loss, steps, solved and status.")],
     own: Own = None,
+    max_steps: Annotated[int | None, typer.Option(help="A step limit in place of t_max.")] = None,
     seed: Seed = 0,
     device: Device = "cpu",
+    engine: Engine = None,
 ) -> None:
     """Solve instances."""
     from . import commands
 
     with commands.running(None):
-        solution = commands.solve(problem, algorithm, own, data, out, seed, device)
+        solution = commands.solve(problem, algorithm, own, data, out, seed, max_steps, device=device, engine=engine)
     print(solution)
+
+
+@app.command()
+def export(
+    problem: Problem,
+    algorithm: Annotated[str, typer.Option(help="A saved solver, or the folder that holds it.")],
+    out: Annotated[Path, typer.Option(help="A folder for NAME.h, NAME.c and certificate.json.")],
+    own: Own = None,
+    data: Data = None,
+    name: Annotated[
+        str | None, typer.Option(help="It starts the C function's name. By default, the problem's.")
+    ] = None,
+) -> None:
+    """Write a solver as C99 that runs without Python."""
+    from . import commands
+
+    with commands.running(None):
+        paths = commands.export(problem, algorithm, own, data, out, name)
+    print(f"Wrote {', '.join(path.name for path in paths)} to {out}")
 
 
 def main() -> None:

@@ -1,13 +1,14 @@
 """What each command does."""
 
 import itertools
-import json
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -15,13 +16,12 @@ import markov_l2o as ml
 
 from .. import instances
 from ..algorithm import as_algorithm
-from ..files import replacing
+from ..engine.kernel import Kernel
+from ..files import replacing, write_all
+from ..learning.workshop import checkpoints_kept
 from ..problems.catalogue import CATALOGUE
-from ..process.kernel import Kernel
-from ..solution import solve as solve_with
+from ..solution import Solving
 from . import names
-
-_RESULTS = ("solver.safetensors", "certificate.json", "summary.png")
 
 
 @contextmanager
@@ -39,12 +39,8 @@ def running(scheduler: str | None) -> Iterator[Executor | None]:
             yield client.get_executor()
 
 
-def show(certificate: ml.Certificate, as_json: bool) -> None:
-    print(_json(certificate) if as_json else certificate)
-
-
-def _json(certificate: ml.Certificate) -> str:
-    return json.dumps(certificate.to_dict(), indent=2, allow_nan=False)
+def show(stream: TextIO, as_json: bool, certificate: ml.Certificate) -> None:
+    print(certificate.to_json() if as_json else certificate, file=stream, flush=True)
 
 
 def _sizes(spec: str, problem: ml.Problem, options: dict[str, Any]) -> dict[str, Any]:
@@ -62,36 +58,62 @@ def _prepare(out: Path, folder: bool = False) -> None:
     probe.unlink(missing_ok=True)
 
 
-def _set_aside(paths: list[Path]) -> None:
-    """Rename earlier results to NAME.1.EXT, or the next free number."""
-    existing = [path for path in paths if path.exists()]
-    for number in itertools.count(1):
-        if not any(path.with_suffix(f".{number}{path.suffix}").exists() for path in paths):
-            break
-    for path in existing:
-        kept = path.rename(path.with_suffix(f".{number}{path.suffix}"))
-        print(f"The earlier {path.name} is kept as {kept}", file=sys.stderr)
+def _keeping_earlier(out: Path, write: Callable[[Path], Any]) -> list[Path]:
+    """Move the files that `write` puts in a folder to `out`, once all are whole.
+
+    Earlier results of the same names become NAME.1.EXT, or take the next free number.
+    """
+    with tempfile.TemporaryDirectory(prefix=".", dir=out) as scratch:
+        write(Path(scratch))
+        moves = {new: out / new.name for new in sorted(Path(scratch).iterdir())}
+        earlier = [path for path in moves.values() if path.exists()]
+        for number in itertools.count(1):
+            if not any(path.with_suffix(f".{number}{path.suffix}").exists() for path in moves.values()):
+                break
+        for path in earlier:
+            kept = path.rename(path.with_suffix(f".{number}{path.suffix}"))
+            print(f"The earlier {path.name} is kept as {kept}", file=sys.stderr)
+        return [new.replace(path) for new, path in moves.items()]
 
 
-def learn(spec: str, algorithm: str | None, data: Path | None, out: Path | None, **options: Any) -> ml.Certificate:
+def _write_one(out: Path, write: Callable[[Path], Any]) -> None:
+    def into(folder: Path) -> None:
+        with replacing(folder / out.name) as temporary:
+            write(temporary)
+
+    _keeping_earlier(out.parent, into)
+
+
+def learn(
+    spec: str,
+    algorithm: str | None,
+    data: Path | None,
+    out: Path | None,
+    show: Callable[[ml.Certificate], None],
+    **options: Any,
+) -> None:
+    """The certificate is shown before anything is written, and the checkpoint stays until the results are whole."""
     problem = names.problem(spec, data)
     chosen = None if algorithm is None else names.algorithm(algorithm, problem)
     if out is not None:
         _prepare(out, folder=True)
-    solver = ml.learn(problem, chosen, checkpoint=out, progress=True, **_sizes(spec, problem, options))
-    if out is not None:
-        paths = [out / name for name in _RESULTS]
-        _set_aside(paths)
-        solver.save(paths[0])
-        with replacing(paths[1]) as temporary:
-            temporary.write_text(_json(solver.certificate) + "\n", encoding="utf-8")
-        with replacing(paths[2]) as temporary:
-            _figure(solver, options["seed"], options["device"]).savefig(temporary, dpi=120)
-        print(f"Wrote {', '.join(_RESULTS)} to {out}", file=sys.stderr)
-    return solver.certificate
+    with checkpoints_kept():
+        solver = ml.learn(problem, chosen, checkpoint=out, progress=True, **_sizes(spec, problem, options))
+        show(solver.certificate)
+        if out is not None:
+            where = {key: options[key] for key in ("seed", "device", "engine")}
+            paths = _keeping_earlier(out, partial(_write_results, solver, **where))
+            print(f"Wrote {', '.join(path.name for path in paths)} to {out}", file=sys.stderr)
 
 
-def _figure(solver: ml.Solver, seed: int, device: str) -> Any:
+def _write_results(solver: ml.Solver, folder: Path, **where: Any) -> None:
+    solver.save(folder / "solver.safetensors")
+    write_all(folder, {"certificate.json": f"{solver.certificate.to_json()}\n".encode()})
+    with replacing(folder / "summary.png") as temporary:
+        _figure(solver, **where).savefig(temporary, dpi=120)
+
+
+def _figure(solver: ml.Solver, seed: int, **where: Any) -> Any:
     """The solver beside a classical method, on as many sampled problems as take a second or two."""
     from matplotlib.figure import Figure
 
@@ -99,7 +121,7 @@ def _figure(solver: ml.Solver, seed: int, device: str) -> Any:
 
     def sampled(algorithm: ml.Algorithm, steps: float) -> ml.Runs:
         n = int(0.5 / (steps * Kernel(problem, algorithm, detailed=False).seconds_per_run))
-        return ml.sample(problem, algorithm, min(max(n, 16), 1000), seed=seed, keep=["residual"], device=device)
+        return ml.sample(problem, algorithm, min(max(n, 16), 1000), seed=seed, keep=["residual"], **where)
 
     typical = solver.certificate["stopping_time"].bound if "stopping_time" in solver.certificate else problem.t_max
     baseline = classical.FISTA() if problem.penalty else classical.Adam() if problem.rows else classical.LBFGS()
@@ -126,24 +148,34 @@ def sample(spec: str, algorithm: str, own: str | None, data: Path | None, out: P
     chosen = names.algorithm(algorithm, problem, own)
     _prepare(out)
     runs = ml.sample(problem, chosen, progress=True, **options)
-    with replacing(out) as temporary:
-        runs.to_arviz().to_netcdf(str(temporary))
-        _set_aside([out])
+    _write_one(out, lambda path: runs.to_arviz().to_netcdf(str(path)))
     return runs
 
 
-def solve(spec: str, algorithm: str, own: str | None, data: Path, out: Path, seed: int, device: str) -> ml.Solution:
+def solve(
+    spec: str, algorithm: str, own: str | None, data: Path, out: Path, seed: int, max_steps: int | None, **where: Any
+) -> ml.Solution:
     problem = names.problem(spec)
     chosen, theta = names.algorithm(algorithm, problem, own), instances.read(data)
     _prepare(out)
-    kernel = Kernel(problem, as_algorithm(chosen), detailed=False, device=device)
-    solution = solve_with(kernel, theta, seed, getattr(chosen, "certificate", None))
+    kernel = Kernel(problem, as_algorithm(chosen), detailed=False, **where)
+    solution = Solving(kernel, getattr(chosen, "certificate", None))(theta, seed, max_steps=max_steps)
     points = (
         {f"x.{key}": part for key, part in solution.x.items()} if isinstance(solution.x, dict) else {"x": solution.x}
     )
     fields = points | {name: getattr(solution, name) for name in ("loss", "steps", "solved", "status")}
-    with replacing(out) as temporary:
-        with temporary.open("wb") as file:
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
             np.savez(file, **fields)
-        _set_aside([out])
+
+    _write_one(out, write)
     return solution
+
+
+def export(spec: str, algorithm: str, own: str | None, data: Path | None, out: Path, name: str | None) -> list[Path]:
+    solver = names.algorithm(algorithm, names.problem(spec, data), own)
+    if not isinstance(solver, ml.Solver):
+        raise ValueError(f"{algorithm} has no certificate; export a solver that `markov-l2o learn --out` saved")
+    _prepare(out, folder=True)
+    return _keeping_earlier(out, lambda folder: solver.export(folder, name))

@@ -42,11 +42,11 @@ def _gradients(problem: Problem, theta: Theta, points: Tensor) -> Tensor:
     chunk = max(1, _NUMBERS_AT_ONCE // (problem.dimension + theta_size(problem)))
 
     def together(instance: Theta, batch: Tensor) -> Tensor:
-        return torch.vmap(lambda x: Oracle(problem, instance).gradient(x), chunk_size=chunk)(batch)
+        return torch.vmap(lambda x: Oracle(problem, instance, vectorised=True).gradient(x), chunk_size=chunk)(batch)
 
     def alone(instance: Theta, x: Tensor) -> Tensor:
         try:
-            return Oracle(problem, instance, vectorised=False).gradient(x)
+            return Oracle(problem, instance).gradient(x)
         except Exception:
             return torch.full_like(x, torch.nan)
 

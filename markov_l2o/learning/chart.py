@@ -15,11 +15,11 @@ from torch.distributions import biject_to
 
 from .. import trees
 from ..algorithm import Algorithm, Alpha
+from ..engine.law import Law, latent_sites
 from ..errors import MistakeError
 from ..isolation import LOCK, seeded
 from ..precision import Promote
 from ..problem import Problem
-from ..process.law import Law, latent_sites
 
 Values = dict[str, Tensor]
 

@@ -3,33 +3,36 @@
 import dataclasses
 from collections.abc import Sequence
 
-import torch
+import pyro
 from torch import Tensor
 
 from .. import trees
+from ..engine.capture import Uncapturable, capture
+from ..engine.kernel import Kernel
 from ..errors import MistakeError
 from ..isolation import seeded
 from ..precision import Promote
-from ..process.kernel import Kernel
-from ..process.tape import record
 from .chart import Chart
 
 
 def require_used(chart: Chart, kernel: Kernel) -> None:
     """Raise if no operation leads from a site of the prior to the state. Python branches could hide one, so such
     algorithms are not checked."""
-    if not kernel.transition.vectorised or not chart.size or not chart.law.vectorised:
+    if kernel.graphs is None or not chart.size or not chart.law.vectorised:
         return
-    carry = trees.unflatten(kernel.example, kernel.carry_spec)
 
     def one_step(*coordinates: Tensor) -> Sequence[Tensor]:
         alpha = chart.alpha_at(dict(zip(chart.shapes, coordinates, strict=True)))
         transition = dataclasses.replace(kernel.transition, shared=alpha)
         with Promote(chart.problem.dtype):
-            first = transition.begin(carry.ledger["horizon"], carry.theta, {})[0]
-            return trees.leaves((first.state, transition.advance(first, kernel.noise.example)[0].state))
+            first = transition.begin(kernel.layout.start._replace(alpha={}))[0]
+            return trees.leaves((first.state, transition.advance(first, kernel.layout.eta)[0].state))
 
-    with seeded(0), torch.no_grad():
-        used = record(one_step, [part.clone() for part in chart.split(chart.moments[0]).values()])[1].used
+    try:
+        with seeded(0), pyro.validation_enabled(False):
+            graph = capture(one_step, list(chart.split(chart.moments[0]).values()))
+    except Uncapturable:
+        return
+    used = [value in graph.used() for value in graph.inputs]
     if unused := [name for name, matters in zip(chart.shapes, used, strict=True) if not matters]:
         raise MistakeError(f"the prior samples {unused}, which init and step never use; use it or remove it")

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .. import trees
+from ..engine.kernel import Kernel
+from ..engine.rollout import Batch
 from ..instances import Theta
 from ..process.blocks import Block, Problems, map_blocks
-from ..process.kernel import Kernel
-from ..process.rollout import rollout
-from ..process.runs import Runs
+from ..process.runs import Runs, run
 from ..stop import Rule
 from .chart import Chart
 from .measures import Drawn, Table
@@ -41,7 +41,7 @@ class Evaluator:
     @cached_property
     def kernel(self) -> Kernel:
         algorithm = Drawn(self.chart, Table(self.chart.moments[0][None], torch.zeros(1)))
-        return Kernel(self.chart.problem, algorithm, detailed=self.detailed, device=self.workshop.device)
+        return self.workshop.kernel(self.chart.problem, algorithm, self.detailed)
 
     def __call__(
         self,
@@ -80,6 +80,6 @@ def _run_block(
 ) -> Tensors:
     block, theta, latents, owner, horizon = job
     alpha = trees.take(kernel.own(kernel.alpha.given({"latent": latents})), owner) if kernel.varying else {}
-    runs = rollout(kernel, theta, block.n, block.seed, alpha=alpha, keep=keep, horizon=horizon)
+    runs = run(kernel, Batch(theta, block.n, block.seed, alpha=alpha, horizon=horizon), keep)
     results = {"effort": effort(kernel.problem.rule, horizon, runs), "steps": runs.stopping_time, "solved": runs.solved}
     return results | {"taken": runs.steps} | (measure(runs) if measure else {})

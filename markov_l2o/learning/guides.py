@@ -12,12 +12,14 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ..errors import MistakeError, whole_number
-from ..isolation import seeded
+from ..engine.law import draws_from, latent_sites
+from ..errors import MistakeError, blaming, whole_number
+from ..isolation import global_generators, seeded
 from ..problem import Problem
-from ..process.law import Law
+from ..reach import Reach
 from .chart import Chart
 from .measures import Gaussian, Table, Traced
 
@@ -126,6 +128,15 @@ def _enumerated(chart: Chart) -> list[dict[str, Tensor]]:
     return [dict(zip(laws, values, strict=True)) for values in itertools.product(*supports)]
 
 
+class _OwnParameters(Messenger):
+    """Pyro trains the very tensor that a parameter starts from, which the prior may hold too. So it gets a copy."""
+
+    def _pyro_param(self, msg: Any) -> None:
+        name, *initial = msg["args"]
+        if initial and initial[0] is not None and not isinstance(initial[0], torch.nn.Parameter):
+            msg["args"] = name, lambda: (initial[0]() if callable(initial[0]) else initial[0]).detach().clone()
+
+
 @dataclass(frozen=True)
 class Program(Family):
     """A user's guide: a Pyro program of the problem, with `pyro.param`s, that samples exactly the prior's sites."""
@@ -138,17 +149,17 @@ class Program(Family):
     def restricted(self, chart: Chart, prior: Any) -> Any:
         """Refuse any guide whose density against the prior is not exactly known."""
 
-        def program() -> None:
-            self.guide(chart.problem)
-
-        with seeded(0), pyro.get_param_store().scope():
-            law = Law(program, "the guide", torch.float64)
-        if law.sites.keys() != chart.shapes.keys() or not law.replayable:
+        program = partial(self.guide, chart.problem)
+        with seeded(0), pyro.get_param_store().scope(), _OwnParameters(), blaming("the guide"):
+            sites = latent_sites(poutine.trace(program).get_trace())
+            replayed = poutine.condition(program, {name: site["value"] for name, site in sites.items()})
+            is_random = draws_from([*global_generators(), *Reach(program).generators.values()], replayed)
+        if sites.keys() != chart.shapes.keys() or is_random:
             raise MistakeError(
                 f"the guide must sample exactly the prior's sites {list(chart.shapes)}, with no auxiliary latents or "
-                f"other randomness, but it samples {list(law.sites)}; use ml.guides.DiagonalGaussian() for an autoguide"
+                f"other randomness, but it samples {list(sites)}; use ml.guides.DiagonalGaussian() for an autoguide"
             )
-        for name, site in law.sites.items():
+        for name, site in sites.items():
             if not _has_density(site, chart.law.sites[name]):
                 raise MistakeError(f"the guide's site {name!r} is a point mass or has no density against the prior's")
         return prior
@@ -156,7 +167,7 @@ class Program(Family):
     def posterior(self, chart: Chart, prior: Any) -> Traced:
         program = partial(self.guide, chart.problem)
         if torch.is_grad_enabled():
-            return Traced(chart, program)
+            return Traced(chart, _OwnParameters()(program))
         values = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
         return Traced(chart, poutine.substitute(program, data=values))
 

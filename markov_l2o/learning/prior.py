@@ -19,7 +19,7 @@ from .calibration import calibrate, flat_x
 from .chart import Chart
 from .evaluation import Evaluator
 from .measures import Gaussian
-from .pathwise import Pool
+from .pathwise import Pool, can_differentiate
 from .search import search
 from .workshop import Tensors, Workshop
 
@@ -161,7 +161,7 @@ class Trainer:
         """Pathwise training of all the sites, if some are large and there are steps left to save."""
         small = version.evaluate.chart
         large = small.frozen or small.size > SMALL_SITE
-        if not large or version.steps <= _FEW_STEPS or not version.evaluate.kernel.differentiable:
+        if not large or version.steps <= _FEW_STEPS or not can_differentiate(version.evaluate.kernel):
             return version
         chart = Chart(self.problem, small.algorithm, small.measured)
         horizon, unit = min(self.problem.t_max, int(2 * version.steps)), chart.moments[1]

@@ -23,7 +23,7 @@ from .chart import Chart
 from .evaluation import Evaluator
 from .guides import Family, Program
 from .measures import Table
-from .pathwise import UNROLL, Pool
+from .pathwise import UNROLL, Pool, can_differentiate
 from .prior import SMALL_TOTAL
 from .search import utilities
 from .workshop import Tensors, Workshop
@@ -111,7 +111,7 @@ def _schedule(prior: Any, family: Family, evidence: Evidence, trained: bool, sec
         count, factors = len(prior.points), evidence.exact(prior.points)
         return Schedule(lambda _: factors, count, 100, PyroOptim(torch.optim.SGD, {"lr": max(count - 1, 1) / 2}))
     evaluate = evidence.evaluate
-    if evaluate.chart.size > SMALL_TOTAL and not isinstance(family, Program) and evaluate.kernel.differentiable:
+    if evaluate.chart.size > SMALL_TOTAL and not isinstance(family, Program) and can_differentiate(evaluate.kernel):
         pool = Pool(evaluate, torch.arange(evidence.count), evaluate.chart.problem.t_max)
         steps, rate = (20, 0.002) if trained else (600, 0.03)
         return Schedule(partial(evidence.pathwise, pool), 1, steps, adam(rate), pathwise=True)

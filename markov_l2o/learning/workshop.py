@@ -1,8 +1,11 @@
 """Where training runs: its seeds, its budget, its progress, and the journal from which it resumes."""
 
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,13 +13,33 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..files import replacing
+from ..algorithm import Algorithm
+from ..engine.kernel import Engine, Kernel
+from ..errors import caller_level
+from ..files import write_all
 from ..isolation import derive
+from ..problem import Problem
 from ..progress import Report
 
 Tensors = dict[str, Tensor]
 
 _SECONDS_BETWEEN_SAVES = 3.0
+
+
+_FINISHED: ContextVar[list[Path] | None] = ContextVar("finished", default=None)
+
+
+@contextmanager
+def checkpoints_kept() -> Iterator[None]:
+    """Learning inside the block leaves its checkpoint until the whole block has succeeded."""
+    finished: list[Path] = []
+    token = _FINISHED.set(finished)
+    try:
+        yield
+    finally:
+        _FINISHED.reset(token)
+    for journal in finished:
+        journal.unlink(missing_ok=True)
 
 
 @dataclass
@@ -28,6 +51,7 @@ class Workshop:
 
     seed: int
     device: torch.device
+    engine: Engine | None
     executor: Executor | None
     progress: Report
     journal: Path | None = None
@@ -46,6 +70,9 @@ class Workshop:
             for key, tensor in tensors.items():
                 position, name = key.split("/", 1)
                 self._entries.setdefault(int(position), {})[name] = tensor.clone()
+
+    def kernel(self, problem: Problem, algorithm: Algorithm, detailed: bool = True) -> Kernel:
+        return Kernel(problem, algorithm, detailed=detailed, device=self.device, engine=self.engine)
 
     def next_seed(self) -> int:
         self._draws += 1
@@ -69,8 +96,18 @@ class Workshop:
         return {name: tensor for name, tensor in entry.items() if name != "/clock"}
 
     def save(self) -> None:
+        """A full disk must not cost the training that is still in memory, so it only brings a warning."""
         if self.journal is not None and self._entries:
             tensors = {f"{i}/{name}": t.clone() for i, entry in self._entries.items() for name, t in entry.items()}
-            with replacing(self.journal) as temporary:
-                safetensors.torch.save_file(tensors, temporary)
+            try:
+                write_all(self.journal.parent, {self.journal.name: safetensors.torch.save(tensors)})
+            except OSError as error:
+                message = f"The checkpoint cannot be brought up to date ({error.strerror}); learning goes on."
+                warnings.warn(message, stacklevel=caller_level())
         self._saved = time.monotonic()
+
+    def finish(self) -> None:
+        if self.journal is not None and (finished := _FINISHED.get()) is not None:
+            finished.append(self.journal)
+        elif self.journal is not None:
+            self.journal.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ So a result does not depend on who ran which block, and algorithms given one see
 """
 
 import functools
+import io
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Executor, Future
@@ -14,14 +15,15 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from .. import instances, trees
+from ..algorithm import Seen
+from ..engine.kernel import Kernel
+from ..engine.law import Law, theta_law
+from ..engine.memory import require_memory
+from ..engine.rollout import Batch
 from ..instances import Theta
-from ..isolation import LOCK, Stream, derive, one_thread
+from ..isolation import LOCK, derive, plain_torch
 from ..problem import Problem
-from .kernel import Kernel
-from .law import Law, theta_law
-from .memory import require_memory
-from .rollout import rollout
-from .runs import Runs, join
+from .runs import Runs, join, run
 
 Result = TypeVar("Result")
 
@@ -42,8 +44,8 @@ class Block:
         if self.data is not None:
             return self.data
         assert law is not None
-        with one_thread():
-            return law.draw(self.n, Stream(derive(self.seed, "theta")))
+        with plain_torch():
+            return law.draw(self.n, derive(self.seed, "theta"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,13 +65,18 @@ class Problems:
             data = self.data and {key: value[first : first + size].clone() for key, value in self.data.items()}
             yield Block(first, min(size, self.n - first), derive(self.seed, first), data)
 
+    @functools.cached_property
+    def law(self) -> Law | None:
+        """What the blocks that hold no data are drawn from."""
+        return theta_law(self.problem) if self.data is None else None
+
     def head(self, n: int) -> Theta:
         """The first n problems, in memory."""
-        parts, law = [], theta_law(self.problem)
+        parts = []
         for block in self.blocks():
             if block.first >= n:
                 break
-            parts.append(block.theta(law))
+            parts.append(block.theta(self.law))
         return trees.take(trees.concatenate(parts), slice(n))
 
     def affordable_head(self) -> tuple[Theta, int]:
@@ -86,12 +93,22 @@ def theta_size(problem: Problem) -> int:
     return sum(value.numel() for value in problem.examples[0].values())
 
 
+class _TaskPickler(cloudpickle.CloudPickler):
+    """Unlike pickle, it carries functions from a script or a notebook. It leaves a problem's instances at home."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, Problem) and not callable(thing.theta):
+            return object.__new__, (Problem,), vars(thing) | {"theta": trees.stack(thing.examples)}
+        return (Seen, ()) if isinstance(thing, Seen) else super().reducer_override(thing)
+
+
 def map_blocks(task: Callable[[Any], Result], blocks: Iterable[Any], executor: Executor | None) -> Iterator[Result]:
     """`task` of each block, in order. Each block has one future, so none is lost or counted twice."""
     if executor is None:
         yield from map(task, blocks)
         return
-    payload = cloudpickle.dumps(task)  # Unlike pickle, this carries functions defined in a script or a notebook.
+    _TaskPickler(file := io.BytesIO()).dump(task)
+    payload = file.getvalue()
     pending: deque[Future[bytes]] = deque()
     try:
         for block in blocks:
@@ -116,8 +133,8 @@ def _run_remotely(payload: bytes, block: bytes) -> bytes:
     return cloudpickle.dumps(task(cloudpickle.loads(block)))
 
 
-def run_block(kernel: Kernel, keep: Collection[str], block: Block) -> Runs:
-    return rollout(kernel, block.theta(kernel.theta if block.data is None else None), block.n, block.seed, keep=keep)
+def run_block(kernel: Kernel, law: Law | None, keep: Collection[str], block: Block) -> Runs:
+    return run(kernel, Batch(block.theta(law), block.n, block.seed), keep)
 
 
 def run_all(
@@ -136,7 +153,7 @@ def run_all(
     require_memory(
         problems.n * (16 + sum(map(sizes.__getitem__, keep))), what, "use a smaller n, or keep less, as in keep=()"
     )
-    for part in map_blocks(functools.partial(run_block, kernel, keep), problems.blocks(), executor):
+    for part in map_blocks(functools.partial(run_block, kernel, problems.law, keep), problems.blocks(), executor):
         parts.append(part)
         report(min(len(parts) * len(parts[0]) / problems.n, 1.0))
     return join(parts)

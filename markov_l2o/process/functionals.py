@@ -91,5 +91,5 @@ stopping_time = Functional("stopping_time", lambda runs: runs.stopping_time, lam
 rate = Functional("rate", _rate, lambda _: (0, 1))
 """min(1, (gap at τ / gap at 0)^(1/τ)). It is 1 for a failed run, and for one that took no step."""
 
-oracle_calls = Functional("oracle_calls", lambda runs: runs.ledger["calls"].double(), lambda s: (0, s.call_limit))
+oracle_calls = Functional("oracle_calls", lambda runs: runs.ledger["calls"].double(), lambda s: (0, s.most_calls))
 """The points at which the algorithm asked for the loss or the gradient, those in `init` included."""

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .. import trees
 from ..algorithm import Algorithm
+from ..engine.kernel import Kernel
+from ..engine.memory import require_memory
 from ..errors import whole_number
-from ..isolation import Stream, derive
+from ..isolation import derive
 from ..problem import Problem
 from . import functionals
-from .kernel import Kernel
-from .memory import require_memory
 from .runs import CURVES, Runs
 
 
@@ -63,5 +63,5 @@ def from_algorithms(problem: Problem, algorithms: Mapping[str, Algorithm], draws
         kernel = Kernel(problem, algorithm, detailed=False)
         size = sum(leaf.numel() for leaf in trees.leaves(kernel.own(kernel.alpha.example)))
         require_memory(whole_number("draws", draws, 1) * size, f"{draws:,} draws of α", "ask for fewer")
-        groups[name] = _variables("", kernel.own(kernel.alpha.draw(draws, Stream(derive(name, seed)))))
+        groups[name] = _variables("", kernel.own(kernel.alpha.draw(draws, derive(name, seed))))
     return _assemble(groups)

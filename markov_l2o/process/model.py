@@ -13,20 +13,21 @@ from torch import Tensor
 
 from .. import instances, trees
 from ..algorithm import Algorithm, Deploys, as_algorithm
+from ..engine.draws import GivenNoise
+from ..engine.kernel import Engine, Kernel
+from ..engine.law import Law, theta_law
+from ..engine.memory import require_memory
+from ..engine.rollout import Batch
 from ..errors import MistakeError, whole_number
 from ..isolation import seeded
 from ..problem import Problem
 from ..rows import Subset
 from ..trees import Tree
-from .kernel import Kernel
-from .law import Law
-from .memory import require_memory
-from .rollout import rollout
-from .runs import KEEPABLE, Runs
+from .runs import KEEPABLE, Runs, run
 
 
 def model(
-    problem: Problem, algorithm: Algorithm | Deploys, *, keep: Collection[str] = KEEPABLE
+    problem: Problem, algorithm: Algorithm | Deploys, *, keep: Collection[str] = KEEPABLE, engine: Engine | None = None
 ) -> Callable[[int], Runs]:
     """A Pyro program of n, the number of problems, that draws one α, n problems and their noise, and runs them.
 
@@ -34,7 +35,7 @@ def model(
     is recorded in the deterministic sites `run/NAME`. Noise is drawn for all `t_max` steps of every run, so a trace
     can be replayed under another α.
     """
-    kernel = Kernel(problem, as_algorithm(algorithm))
+    kernel, law = Kernel(problem, as_algorithm(algorithm), engine=engine), theta_law(problem)
     eta_size = sum(leaf.numel() for leaf in trees.leaves(kernel.noise.example))
 
     def program(n: int = 1) -> Runs:
@@ -45,21 +46,18 @@ def model(
         require_memory(size, f"a trace of {n:,} runs", "trace fewer problems, or use ml.sample")
         plate = pyro.plate("problems", n, dim=-1)
         alpha = _sample(kernel.alpha, "alpha", 1, None)
-        if kernel.theta is not None:
-            theta = _sample(kernel.theta, "theta", n, plate)
+        if law is not None:
+            theta = _sample(law, "theta", n, plate)
         else:
             with plate:
                 index = pyro.sample("theta/index", Subset(instances.count(problem.theta), 1))
             theta = trees.take(problem.theta, index[:, 0].expand(n))
         steps = range(problem.t_max if eta_size else 1)
         eta = trees.leaves(trees.stack([_sample(kernel.noise, f"eta/{t}", n, plate) for t in steps]))
-
-        def noise(ids: Tensor, taken: Tensor) -> Sequence[Tensor]:
-            return [leaf[taken.clamp_max(len(leaf) - 1), ids.clamp_max(n - 1)] for leaf in eta]
-
+        noise = GivenNoise([leaf.transpose(0, 1) for leaf in eta])
         alpha = trees.apply(lambda leaf: leaf.expand(n, *leaf.shape[1:]), alpha)
         with poutine.block():
-            runs = rollout(kernel, theta, n, 0, alpha=alpha, noise=noise, keep=keep)
+            runs = run(kernel, Batch(theta, n, alpha=alpha, noise=noise), keep)
         _record(runs.padded(problem.t_max + 1), plate)
         return runs
 

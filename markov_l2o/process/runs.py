@@ -1,7 +1,7 @@
 """Finished runs, and what is known about each."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..problem import Problem
-from .ledger import Ledger, Status
+from ..engine.kernel import Kernel
+from ..engine.ledger import Ledger, Status
+from ..engine.rollout import Batch, rollout
 
 KEEPABLE = ("loss", "residual", "iterates", "theta", "alpha", "x")
 CURVES = KEEPABLE[:3]
@@ -22,17 +23,27 @@ class Setting:
 
     algorithm: str
     t_max: int
-    call_limit: int
+    call_limit: int | None
     quantity: str
     tolerance: float
     gap: str
     stops: bool
 
     @classmethod
-    def of(cls, problem: Problem, algorithm: str, call_limit: int) -> "Setting":
-        rule = problem.rule
+    def of(cls, kernel: Kernel) -> "Setting":
+        problem, rule, label = kernel.problem, kernel.problem.rule, kernel.algorithm.label()
         gap = rule.quantity if problem.optimum is None else "gap to the optimal loss"
-        return cls(algorithm, problem.t_max, call_limit, rule.quantity, rule.tolerance, gap, not rule.is_never)
+        return cls(label, problem.t_max, kernel.call_limit, rule.quantity, rule.tolerance, gap, not rule.is_never)
+
+    @property
+    def most_calls(self) -> int:
+        """The oracle calls that no run can exceed."""
+        if self.call_limit is None:
+            raise ValueError(
+                f"the oracle calls of {self.algorithm} cannot be certified: Python's control flow decides their "
+                "number, so it has no known limit; write its loops with a fixed length and `oracle.when`"
+            )
+        return self.call_limit
 
 
 def _kept(name: str, doc: str) -> Any:
@@ -123,6 +134,10 @@ class Runs:
         from .inference_data import from_runs
 
         return from_runs(self)
+
+
+def run(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Runs:
+    return Runs(Setting.of(kernel), *rollout(kernel, batch, keep))
 
 
 def join(parts: Sequence[Runs]) -> Runs:

@@ -12,12 +12,12 @@ from torch import Tensor
 from .. import stop, trees
 from ..algorithm import Algorithm, Deploys, Fixed, as_algorithm
 from ..certificates.certificate import Certificate
+from ..engine.kernel import Engine, Kernel
 from ..files import replacing
 from ..isolation import seeded
 from ..learning.chart import Chart
 from ..learning.measures import Drawn, Gaussian, Table, Traced
 from ..problem import Problem
-from ..process.kernel import Kernel
 from ..solver import Solver
 from . import fingerprint
 from .encoding import decode, encode
@@ -34,6 +34,7 @@ def save(solver: Solver, path: Path) -> None:
         "algorithm": solver.algorithm,
         "alpha": alpha,
         "fixed": fixed,
+        "engine": solver.forced_engine,
         "measured": list(chart.measured),
         "frozen": chart.frozen,
         "prior": _measure_parts(solver.prior.measure),
@@ -53,16 +54,20 @@ def save(solver: Solver, path: Path) -> None:
         temporary.write_bytes(safetensors.torch.save(tensors, metadata | {"checksum": _checksum(metadata, tensors)}))
 
 
-def load(path: str | Path, problem: Problem, algorithm: Algorithm | Deploys | None = None) -> Solver:
+def load(
+    path: str | Path, problem: Problem, algorithm: Algorithm | Deploys | None = None, *, engine: Engine | None = None
+) -> Solver:
     """Open a saved solver. No code is run from the file, so an `algorithm` of your own class must be passed again.
 
     Raises `ValueError` if `problem` or `algorithm` is not the one that was certified. A problem that holds your own
     instances is taken to come from the certified distribution.
     """
-    return read(Path(path), problem, algorithm, same_law=True)
+    return read(Path(path), problem, algorithm, same_law=True, engine=engine)
 
 
-def read(path: Path, problem: Problem, algorithm: Algorithm | Deploys | None, same_law: bool) -> Solver:
+def read(
+    path: Path, problem: Problem, algorithm: Algorithm | Deploys | None, same_law: bool, engine: Engine | None = None
+) -> Solver:
     metadata, tensors = _open(path)
     encoded = json.loads(metadata["content"])
     content = {name: decode(value, tensors) for name, value in encoded.items() if name != "algorithm"}
@@ -77,7 +82,15 @@ def read(path: Path, problem: Problem, algorithm: Algorithm | Deploys | None, sa
     )
     certificate = Certificate.from_dict(json.loads(metadata["certificate"]))
     deployed = fixed if content["fixed"] else posterior
-    return Solver(problem, deployed, certificate, prior, posterior, tuple(content["history"].tolist()))
+    return Solver(
+        problem,
+        deployed,
+        certificate,
+        prior,
+        posterior,
+        tuple(content["history"].tolist()),
+        engine or content.get("engine"),
+    )
 
 
 def _open(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:

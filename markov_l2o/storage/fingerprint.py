@@ -14,13 +14,15 @@ from torch import Tensor
 
 from .. import trees
 from ..algorithm import Seen
+from ..engine.draws import GivenNoise
+from ..engine.kernel import Kernel
+from ..engine.rollout import Batch
 from ..instances import Theta
-from ..isolation import Stream, seeded
+from ..isolation import seeded
 from ..oracle import Oracle
 from ..precision import Promote
 from ..problem import Problem
-from ..process.kernel import Kernel
-from ..process.rollout import rollout
+from ..process.runs import run
 
 Tensors = dict[str, Tensor]
 
@@ -92,7 +94,7 @@ def _table(problem: Problem, theta: Theta, points: Tensor, part: Callable[[Oracl
         for x in batch:
             try:
                 with seeded(0), torch.no_grad(), Promote(problem.dtype):
-                    value = part(Oracle(problem, trees.take(theta, i), vectorised=False), x)
+                    value = part(Oracle(problem, trees.take(theta, i)), x)
                 rows.append(torch.as_tensor(value, dtype=torch.float64).flatten())
             except Exception:  # Failing at a probe is behaviour too.
                 rows.append(torch.tensor([torch.nan], dtype=torch.float64))
@@ -111,35 +113,30 @@ def stops(problem: Problem, theta: Theta, points: Tensor) -> Tensor:
 def stopping_boundary(kernel: Kernel, theta: Theta) -> Tensor:
     """Two points just outside and just inside the stopping set, which pin down a rule that is a user's function."""
     problem = kernel.problem
-    run = rollout(kernel, trees.take(theta, slice(1)), 1, 0, keep=["x"])
-    inside = torch.cat([part.flatten() for part in trees.leaves(run.x)])
+    runs = run(kernel, Batch(trees.take(theta, slice(1)), 1), ["x"])
+    inside = torch.cat([part.flatten() for part in trees.leaves(runs.x)])
     outside = probe_points(problem, theta)[0, 0]
     end = inside
-    for _ in range(200 if run.solved else 0):
+    for _ in range(200 if runs.solved else 0):
         if (inside - outside).norm() <= 1e-3 * (inside - end).norm():
             break
         middle = (inside + outside) / 2
         outside, inside = (outside, middle) if stops(problem, theta, middle[None]) else (middle, inside)
-    gap = inside - outside if run.solved else torch.zeros_like(inside)
+    gap = inside - outside if runs.solved else torch.zeros_like(inside)
     return torch.stack([outside - gap, inside + gap])
 
 
 def probe_noise(kernel: Kernel) -> list[Tensor]:
-    return [leaf.contiguous() for leaf in kernel.noise.draw_leaves(_STEPS, Stream(0))]
+    return [leaf.contiguous() for leaf in kernel.noise.draw_leaves(_STEPS, 0)]
 
 
 def first_steps(kernel: Kernel, theta: Theta, noise: list[Tensor], alpha: dict[str, Any]) -> Tensor:
     """How x moves in the first steps on the first θ, under the given noise and α."""
-    runs = rollout(
-        kernel,
-        trees.take(theta, slice(1)),
-        1,
-        0,
-        alpha=trees.take(alpha, None),
-        noise=lambda ids, taken: [leaf[taken.clamp_max(_STEPS - 1)] for leaf in noise],
-        keep=["iterates"],
-        horizon=min(_STEPS, kernel.problem.t_max),
+    given = GivenNoise([leaf[None] for leaf in noise])
+    batch = Batch(
+        trees.take(theta, slice(1)), 1, 0, trees.take(alpha, None), given, horizon=min(_STEPS, kernel.problem.t_max)
     )
+    runs = run(kernel, batch, ["iterates"])
     path = torch.cat([part.reshape(part.shape[1], -1) for part in trees.leaves(runs.iterates)], 1)
     return path - path[0]
 

@@ -1,20 +1,19 @@
-"""Compiling a tensor function into a straight list of torch operations.
+"""Replaying a graph for a whole batch in torch.
 
-`vmap` and `grad` cost far more than the arithmetic of a small batch. A tape records the plain operations that they
-issue for one set of shapes, drops the repeated, constant and unused ones, and replays the rest. It does the same
-arithmetic, bit for bit, needs no C++ compiler and takes milliseconds to make.
+`vmap` costs far more than the arithmetic of a small batch. A tape records the plain operations that it issues for one
+size of batch, drops the repeated, constant and unused ones, and replays the rest. Only functions that read no numbers,
+such as graphs, are given to it, so a tape is the same program for all inputs.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-Function = Callable[..., Sequence[Tensor]]
+from ..isolation import LOCK
+from .capture import Function, Mode
 
 _PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm"}
 _POINTWISE = {"abs", "add", "div", "lerp", "maximum", "minimum", "mul", "neg", "pow", "sign", "sqrt", "sub", "where"}
@@ -39,7 +38,7 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[Operation] = []
@@ -53,25 +52,29 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-@dataclass(frozen=True)
-class Tape:
-    """`replay` is None if the function cannot be taped.
+class Batched:
+    """`function` mapped over the first axis of its inputs, from a tape for each size of batch."""
 
-    `work` counts the numbers written, with matrix products weighted in. `used` tells which inputs matter.
-    """
+    def __init__(self, function: Function) -> None:
+        self._mapped = torch.vmap(function)
+        self._tapes: dict[int, Function] = {}
 
-    replay: Function | None
-    operations: int
-    work: int
-    used: list[bool]
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        inputs, size = tuple(tensor.contiguous() for tensor in inputs), len(inputs[0])
+        if size not in self._tapes:
+            with LOCK:
+                self._tapes[size] = record(self._mapped, inputs) or self._mapped
+        with torch.inference_mode():
+            return self._tapes[size](*inputs)
 
 
-def record(function: Function, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tape]:
-    """Call `function`, and return its outputs with a tape of the call."""
-    inputs = [tensor.detach() for tensor in inputs]  # Distinct objects, even if a tensor is passed twice.
+def record(function: Function, inputs: Sequence[Tensor]) -> Function | None:
+    """A tape of `function`, unless it draws random numbers, reads a number or changes an input."""
+    # Inputs that happen to share memory in this call need not do so in the next, and so each gets its own.
+    inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor) for tensor in inputs]
     with _Recorder() as recorder:
         outputs = function(*inputs)
-    return outputs, _Compiler(recorder.operations, inputs).tape(outputs)
+    return _Compiler(recorder.operations, inputs).tape(outputs)
 
 
 class _Line(NamedTuple):
@@ -168,22 +171,19 @@ class _Compiler:
                     )
         return f"{line.target} = {self._name(op._op)}({', '.join(line.arguments)})"
 
-    def tape(self, outputs: Sequence[Tensor]) -> Tape:
+    def tape(self, outputs: Sequence[Tensor]) -> Function | None:
+        if not self.tapeable:
+            return None
         body = [f"return {self._name(list(outputs))}"]
         live = {self.variables.get(id(tensor)) for tensor in outputs}
-        operations = work = 0
         for line in reversed(self.lines):
             if line.needed or live.intersection(line.writes):
                 # Freeing each temporary at its last use lets the next operation reuse memory that is still in cache.
                 body += [f"del {name}" for name in set(line.reads) - live]
                 body.append(self._source(line, live))
                 live.update(line.reads)
-                operations, work = operations + 1, work + _work(line.operation)
-        used = [name in live for name in self.parameters]
-        if not self.tapeable:
-            return Tape(None, operations, work, used)
         exec("\n    ".join([f"def replay({', '.join(self.parameters)}):", *reversed(body)]), self.constants)
-        return Tape(self.constants.pop("replay"), operations, work, used)
+        return self.constants.pop("replay")
 
 
 def _is_view(op: Any) -> bool:
@@ -196,16 +196,3 @@ def _view(tensor: Tensor) -> tuple[Any, ...]:
         return (id(tensor),)
     flags = tensor.dtype, tensor.is_conj(), tensor.is_neg()
     return _storage(tensor), tensor.shape, tensor.stride(), tensor.storage_offset(), flags
-
-
-def _work(operation: Operation) -> int:
-    if _is_view(operation.op):
-        return 0
-    size = max((t.numel() for t in operation.outputs), default=0)
-    name = operation.op.overloadpacket.__name__
-    if name in _PRODUCTS:
-        inner = operation.inputs[-2].shape[-1]
-        return size + size * inner // (2 if "bmm" in name else 10)
-    if name.startswith(("linalg_", "_linalg_")) and "norm" not in name:
-        return size * operation.inputs[0].shape[-1] // 4 if size else 0
-    return max([size, *(t.numel() for t in operation.inputs[:1])]) if "index" not in name else size

@@ -40,6 +40,8 @@ def open_ledger(oracle: Oracle, x: Tensor, horizon: Tensor, detailed: bool) -> L
     """The ledger at t = 0. Only a detailed one holds the oracle calls and what the events need."""
     ledger = _observe(oracle, x, torch.zeros_like(horizon), horizon)
     ledger |= {"horizon": horizon, "first_loss": ledger["loss"], "first_residual": ledger["residual"]}
+    for test in oracle.problem.penalty.requires.values() if oracle.problem.penalty else ():
+        ledger["status"] = torch.where(test(oracle.theta), ledger["status"], Status.DIVERGED.value)
     optimum = oracle.problem.optimum
     if optimum is not None:
         ledger["optimum"] = torch.as_tensor(optimum(oracle.theta) if callable(optimum) else optimum, dtype=x.dtype)
@@ -57,7 +59,7 @@ def open_ledger(oracle: Oracle, x: Tensor, horizon: Tensor, detailed: bool) -> L
 
 
 def update_ledger(ledger: Ledger, oracle: Oracle, x: Tensor) -> Ledger:
-    """The ledger after a step to x. That of a finished run no longer changes."""
+    """The ledger after a step to x."""
     new = _observe(oracle, x, ledger["steps"] + 1, ledger["horizon"])
     if "calls" in ledger:
         distance, stationarity = (x - ledger["x"]).norm(), _stationarity(oracle, x)
@@ -71,5 +73,4 @@ def update_ledger(ledger: Ledger, oracle: Oracle, x: Tensor) -> Ledger:
             "stationarity": stationarity,
             "last_move": torch.where(stalled, ledger["last_move"], new["steps"]),
         }
-    running = ledger["status"] == Status.RUNNING.value
-    return ledger | {name: torch.where(running, value, ledger[name]) for name, value in new.items()}
+    return ledger | new

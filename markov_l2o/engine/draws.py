@@ -1,0 +1,72 @@
+"""The α and η of each run. They follow from the seeds alone, whichever engine, thread or batch takes the run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .. import trees
+from ..isolation import derive
+from .law import Law
+
+Numbers = NDArray[np.int64]
+
+_DRAWS_AT_ONCE, _NUMBERS_AT_ONCE = 4096, 2**15
+"""Enough to hide the cost of calling a distribution, and little to waste on runs that have stopped."""
+
+_FIRST_STRETCH = 32
+
+
+class Noise(Protocol):
+    def stretch(self, runs: Numbers, taken: int) -> tuple[int, Sequence[Tensor]]:
+        """For runs that have taken so many steps, a number of further steps and their η, as (run, step, …) leaves."""
+
+
+@dataclass(frozen=True, eq=False)
+class GivenNoise:
+    """Leaves with a row for each run and a column for each step."""
+
+    leaves: Sequence[Tensor]
+
+    def stretch(self, runs: Numbers, taken: int) -> tuple[int, Sequence[Tensor]]:
+        return self.leaves[0].shape[1] - taken, [leaf[runs, taken:] for leaf in self.leaves]
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """Draws from `law` for n runs. With one seed, neighbouring runs are drawn together; with n, each has its own."""
+
+    law: Law
+    n: int
+    seeds: int | Sequence[int]
+    t_max: int = 1
+
+    @property
+    def size(self) -> int:
+        return sum(leaf.numel() for leaf in trees.leaves(self.law.example))
+
+    @property
+    def _most(self) -> int:
+        return max(min(_DRAWS_AT_ONCE, _NUMBERS_AT_ONCE // max(self.size, 1)), 1) if self.law.vectorised else 16
+
+    @property
+    def longest_stretch(self) -> int:
+        return min(self._most, self.t_max)
+
+    def stretch(self, runs: Numbers, taken: int) -> tuple[int, Sequence[Tensor]]:
+        """Stretches double in length, so that a run uses at least half of what is drawn for it."""
+        length = min(max(taken, _FIRST_STRETCH), self._most, self.t_max - taken % self.t_max)
+        together = self._most // length if isinstance(self.seeds, int) else 1
+        groups, starts = np.unique(runs // together, return_index=True)
+        parts = []
+        for group, members in zip(groups.tolist(), np.split(runs % together, starts[1:]), strict=True):
+            count = min(together, self.n - group * together)
+            seed = (self.seeds, group) if isinstance(self.seeds, int) else self.seeds[group]
+            leaves = self.law.draw_leaves(count * length, derive(self.law.what, seed, taken))
+            leaves = [leaf.reshape(count, length, *leaf.shape[1:]) for leaf in leaves]
+            parts.append(leaves if len(members) == count else [leaf[members] for leaf in leaves])
+        return length, [torch.cat(column) for column in zip(*parts, strict=True)]

@@ -1,0 +1,122 @@
+"""A captured function: a straight list of pure torch operations on tensors of fixed shapes."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..precision import CPU
+
+aten = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Value:
+    """One tensor of a graph. `constant` holds its numbers if no input affects them."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    constant: Tensor | None = field(default=None, repr=False)
+
+
+class Call(NamedTuple):
+    """`name` is an operation of torch's dispatcher, such as "aten.add.Tensor", and `line` the code that led to it."""
+
+    name: str
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    results: Sequence[Value | None]
+    line: str
+
+    @property
+    def op(self) -> Any:
+        namespace, name, overload = self.name.split(".")
+        return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+
+    @property
+    def operands(self) -> Iterator[Value]:
+        return (item for item in flat([*self.args, *self.kwargs.values()]) if isinstance(item, Value))
+
+    @property
+    def work(self) -> int:
+        """The numbers that torch writes, with products and factorisations weighted by their arithmetic."""
+        name, operands = self.name.split(".")[1], list(self.operands)
+        size = max((math.prod(value.shape) for value in self.results if value), default=0)
+        if name in ("mm", "mv", "bmm", "addmm", "addmv", "baddbmm"):
+            shared = any(value.constant is not None for value in operands[-2:])
+            return size + size * operands[-2].shape[-1] // (10 if shared else 2)
+        if "linalg_" in name and "norm" not in name and size:
+            return size * operands[0].shape[-1] // 4
+        if self.op.is_view:
+            return 0
+        return size if "index" in name else max([size, *(math.prod(value.shape) for value in operands[:1])])
+
+    def arguments(self, convert: Callable[[Value], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with `convert` applied to each `Value` among them."""
+        return mapped(convert, Value, self.args, self.kwargs)
+
+
+def flat(items: Sequence[Any]) -> Iterator[Any]:
+    """The items, with lists among them spread out. The dispatcher nests no deeper."""
+    for item in items:
+        yield from item if isinstance(item, list | tuple) else (item,)
+
+
+def mapped(
+    convert: Callable[[Any], Any], kind: type, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of an operation, with `convert` applied to those of one `kind`."""
+
+    def one(item: Any) -> Any:
+        if isinstance(item, kind):
+            return convert(item)
+        return [one(part) for part in item] if isinstance(item, list | tuple) else item
+
+    return [one(item) for item in args], {key: one(item) for key, item in kwargs.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A call with no results is a check, which raises if it fails."""
+
+    inputs: Sequence[Value]
+    calls: Sequence[Call]
+    outputs: Sequence[Value]
+
+    def pruned(self) -> "Graph":
+        """Without the calls that lead to no output and to no check."""
+        live, calls = set(self.outputs), []
+        for call in reversed(self.calls):
+            if not call.results or live.intersection(call.results):
+                calls.append(call)
+                live.update(call.operands)
+        return Graph(self.inputs, calls[::-1], self.outputs)
+
+    @property
+    def work(self) -> int:
+        return sum(call.work for call in self.calls)
+
+    def used(self) -> set[Value]:
+        """The values that some call reads, and the outputs."""
+        return {value for call in self.calls for value in call.operands} | set(self.outputs)
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        """Replay the calls in torch, on the device of the inputs."""
+        known, device = dict(zip(self.inputs, inputs, strict=True)), inputs[0].device if inputs else CPU
+
+        def look_up(value: Value) -> Tensor:
+            if value not in known:
+                assert value.constant is not None
+                known[value] = value.constant.to(device)
+            return known[value]
+
+        for call in self.calls:
+            args, kwargs = call.arguments(look_up)
+            results = call.op(*args, **kwargs)
+            for value, result in zip(call.results, flat([results]), strict=False):
+                if value is not None:  # vmap promotes the types of scalars by other rules.
+                    known[value] = result if result.dtype == value.dtype else result.to(value.dtype)
+        return [look_up(value) for value in self.outputs]

@@ -1,0 +1,184 @@
+"""The Markov kernel of an algorithm on a problem: checked, captured once, and given to an engine."""
+
+import dataclasses
+import warnings
+import weakref
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import trees
+from ..algorithm import Algorithm, Alpha
+from ..errors import MistakeError, caller_level
+from ..isolation import LOCK, seeded
+from ..precision import CPU
+from ..problem import Problem
+from .capture import Uncapturable, capture
+from .dry_run import call_limit, dry_run
+from .graph import Graph
+from .job import Runner
+from .law import Law
+from .lockstep import Lockstep
+from .native.choice import torch_is_quicker
+from .native.lowering import Unsupported
+from .native.program import Program, lower
+from .native.runner import Native
+from .transition import Layout, Transition
+
+Engine = Literal["native", "torch"]
+
+_NUMBERS_PER_OPERATION = 40_000
+"""A batch in torch gives the average operation about this much to do: enough to hide overhead, and still in cache."""
+
+_IN_TORCH = "It runs in torch, which takes roughly 100 times as long for one instance and 5 times as long for a batch."
+_ONE_BY_ONE = "It runs in torch, one instance at a time, which takes roughly 100 to 1,000 times as long."
+
+_TOLD: "weakref.WeakKeyDictionary[Problem, set[str]]" = weakref.WeakKeyDictionary()
+
+
+class SlowPathWarning(UserWarning):
+    """A run cannot be compiled, or cannot be batched. Its results are still right."""
+
+
+class Graphs(NamedTuple):
+    begin: Graph
+    step: Graph
+
+
+def _checked(device: str | torch.device, engine: Engine | None) -> torch.device:
+    if engine not in (None, "native", "torch"):
+        raise ValueError(f"engine must be 'native', 'torch' or None, not {engine!r}")
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"the device {str(device)!r} is not available to this build of torch; use 'cpu'") from error
+    if torch.device(device).type == "cpu":
+        return CPU
+    if engine == "native":
+        raise ValueError(f"the native engine runs on the CPU, not on {str(device)!r}; leave out engine or device")
+    return torch.device(device)
+
+
+class Kernel:
+    """A kernel that is not `detailed` skips the work of the events and of counting calls.
+
+    `graphs` hold a copy of all that the run's code reads, so nothing that changes later affects them. If the code
+    cannot be captured they are None, `obstacle` says why, and the code itself runs at every step.
+    """
+
+    quiet = False
+
+    def __init__(
+        self,
+        problem: Problem,
+        algorithm: Algorithm,
+        *,
+        detailed: bool = True,
+        device: str | torch.device = CPU,
+        engine: Engine | None = None,
+    ) -> None:
+        self.problem, self.algorithm, self.device, self.forced = problem, algorithm, _checked(device, engine), engine
+        shape = torch.zeros(problem.dimension, dtype=problem.dtype)
+        self.alpha = Law(partial(algorithm.prior, problem), "prior", problem.dtype)
+        self.noise = Law(partial(algorithm.noise, problem, shape), "noise", problem.dtype)
+        if not isinstance(self.alpha.example, dict):
+            raise MistakeError('prior must return a dict, as in {"rate": pyro.sample("rate", ...)}')
+        shared = self.alpha.constants()
+        self.varying = [key for key in self.alpha.example if key not in shared]
+        transition = Transition(problem, algorithm, shared, detailed, {})
+        self.transition, self.layout = dry_run(transition, self.own(self.alpha.example), self.noise.example)
+        self.graphs, self.obstacle = _captured(self.transition, self.layout)
+        self.call_limit = call_limit(self.transition, self.layout, self.graphs is not None) if detailed else None
+        """The most oracle calls that a run can make, unless Python's control flow decides their number."""
+
+    def on(self, device: str | torch.device, engine: Engine | None) -> "Kernel":
+        """The same capture, for another device or engine."""
+        other = object.__new__(Kernel)
+        vars(other).update(vars(self), device=_checked(device, engine), forced=engine)
+        vars(other).pop("runner", None)
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process uses the engine that was chosen here, and builds it for itself."""
+        state = {name: value for name, value in vars(self).items() if name != "runner"}
+        return state | {"forced": self.engine, "quiet": True}
+
+    def own(self, alpha: Alpha) -> Alpha:
+        """The entries of α that each run has for itself."""
+        return {key: alpha[key] for key in self.varying}
+
+    def program(self) -> Program:
+        """What C is generated from. It raises `Unsupported` if there is none."""
+        if self.graphs is None:
+            raise Unsupported(self.obstacle)
+        with LOCK:
+            return lower(*self.graphs, len(self.layout.ledger), self.layout.shared_inputs)
+
+    @property
+    def engine(self) -> Engine:
+        return "native" if isinstance(self.runner, Native) else "torch"
+
+    @cached_property
+    def runner(self) -> Runner:
+        reason = None
+        suits = self.device == CPU and self.graphs is not None and not torch_is_quicker(self.graphs.step)
+        if self.forced == "native" or (self.forced is None and suits):
+            try:
+                return Native(self.program(), list(self.layout.ledger))
+            except Unsupported as error:
+                if self.forced:
+                    raise ValueError(f"the native engine cannot run {self.algorithm.label()}: {error}") from error
+                reason = str(error)
+        obstacle = self.obstacle if self.graphs is None else Lockstep.obstacle(self.graphs)
+        if (obstacle or reason) and not self.quiet:
+            self._tell(obstacle or reason or "", "batched or compiled" if obstacle else "compiled")
+        begin, step = self.graphs or (partial(self._as_written, part) for part in (Layout.begin, Layout.step))
+        return Lockstep(begin, step, self.layout, self.device, None if obstacle else self.width)
+
+    def _tell(self, reason: str, what: str) -> None:
+        if reason not in (told := _TOLD.setdefault(self.problem, set())):
+            told.add(reason)
+            cost = _IN_TORCH if what == "compiled" else _ONE_BY_ONE
+            warnings.warn(f"This run cannot be {what}: {reason}. {cost}", SlowPathWarning, stacklevel=caller_level())
+
+    def _as_written(self, part: Any, *leaves: Tensor) -> Sequence[Tensor]:
+        copies, shared = [leaf.clone() for leaf in leaves], trees.apply(torch.clone, self.transition.shared)
+        results = part(self.layout, dataclasses.replace(self.transition, shared=shared), self.device, *copies)
+        if not trees.same((copies, shared), (leaves, self.transition.shared)):
+            raise MistakeError("the state, θ, α or η was changed in place; write `x = x - ...`, not `x -= ...`")
+        return results
+
+    @cached_property
+    def cost(self) -> tuple[int, int]:
+        """The operations of a step in torch, and the numbers that they write for one run."""
+        return (1, 2_000_000) if self.graphs is None else (len(self.graphs.step.calls), max(self.graphs.step.work, 1))
+
+    @property
+    def width(self) -> int:
+        """The runs in a full batch of the torch engine."""
+        operations, work = self.cost
+        share = _NUMBERS_PER_OPERATION * operations / work * (1.5 if self.device == CPU else 32)
+        return 2 ** min(int(share).bit_length(), 13)
+
+    def seconds(self, runs: float) -> float:
+        """A model of torch's time for one step of so many runs. Budgets use it, not a clock, to stay reproducible."""
+        operations, work = self.cost
+        return 4e-6 * operations * max(1.0, runs / self.width) + 0.45e-9 * work * runs
+
+    @property
+    def seconds_per_run(self) -> float:
+        """The modelled time of one run's step in a full batch."""
+        return self.seconds(self.width) / self.width
+
+
+def _captured(transition: Transition, layout: Layout) -> tuple[Graphs | None, str | None]:
+    try:
+        with seeded(0):
+            begin = capture(partial(layout.begin, transition, CPU), trees.leaves(layout.start))
+            step = capture(partial(layout.step, transition, CPU), trees.leaves((layout.carry, layout.eta)))
+    except Uncapturable as error:
+        return None, str(error)
+    return Graphs(begin, step), None

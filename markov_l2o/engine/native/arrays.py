@@ -1,0 +1,299 @@
+"""The few operations that C is generated for. Every torch operation is lowered to these.
+
+An `Array` is an immutable expression. Equal expressions are one object, so repeats vanish as they are built.
+"""
+
+import hashlib
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+DType = np.dtype[Any]
+
+BOOL, INDEX = np.dtype(np.bool_), np.dtype(np.int64)
+
+
+class Access(NamedTuple):
+    """A block of entries of an array: the one at (i, j, …) has the flat place offset + i·strides[0] + j·strides[1] …"""
+
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Access":
+        return cls(shape, tuple(math.prod(shape[i + 1 :]) if size > 1 else 0 for i, size in enumerate(shape)))
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it may visit an entry more than once."""
+        reach = 0
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += stride * (size - 1)
+        return False
+
+    def through(self, view: "Access") -> "Access | None":
+        """This access to a view, as an access to the view's base. None if no strides can express that."""
+        sizes, (strides,) = merged_axes(view.shape, [view.strides])
+
+        def digits(place: int) -> list[int]:
+            return [place // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes)]
+
+        first, steps = digits(self.offset), [digits(stride) for stride in self.strides]
+        for axis, size in enumerate(sizes):
+            if (
+                first[axis] + sum((count - 1) * step[axis] for count, step in zip(self.shape, steps, strict=True))
+                >= size
+            ):
+                return None
+        offset, *moves = (sum(map(int.__mul__, place, strides)) for place in (first, *steps))
+        return Access(self.shape, tuple(moves), view.offset + offset)
+
+
+def merged_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int], list[list[int]]]:
+    """The fewest axes that visit the same places in the same order, for several accesses of one shape."""
+    sizes: list[int] = []
+    merged: list[list[int]] = [[] for _ in strides]
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        joins = bool(sizes) and all(new[-1] == old[axis] * size for new, old in zip(merged, strides, strict=True))
+        sizes.append(size * sizes.pop() if joins else size)
+        for new, old in zip(merged, strides, strict=True):
+            new[len(sizes) - 1 :] = [old[axis]]
+    return sizes, merged
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Array:
+    """`detail` holds what else `op` needs. `varies` tells whether the array changes from step to step of a run."""
+
+    op: str
+    dtype: DType
+    shape: Shape
+    operands: tuple["Array", ...]
+    detail: Any
+    varies: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def base(self) -> "Array":
+        """The array whose entries this one shows: itself, unless it is a view."""
+        return self.operands[0] if self.op == "view" else self
+
+    @property
+    def access(self) -> Access:
+        """Where its entries are in `base`."""
+        return self.detail if self.op == "view" else Access.whole(self.shape)
+
+    @property
+    def numbers(self) -> NDArray[Any] | None:
+        """The entries, if they are constant."""
+        if self.op == "literal":
+            return np.full(self.shape, self.detail, self.dtype)
+        if self.base.op != "constant":
+            return None
+        shape, strides, offset = self.access
+        entries = self.base.detail.reshape(-1)[offset:]
+        return np.lib.stride_tricks.as_strided(entries, shape, [stride * entries.itemsize for stride in strides])
+
+    def __add__(self, other: Any) -> "Array":
+        return apply("add", self, other)
+
+    def __sub__(self, other: Any) -> "Array":
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Any) -> "Array":
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Any) -> "Array":
+        return apply("div", self, other)
+
+    def __neg__(self) -> "Array":
+        return apply("neg", self)
+
+
+_BUILT: "weakref.WeakValueDictionary[Any, Array]" = weakref.WeakValueDictionary()
+
+
+def build(op: str, dtype: DType, shape: Iterable[int], operands: Sequence[Array] = (), detail: Any = None) -> Array:
+    shape = tuple(shape)
+    if 0 in shape:
+        op, operands, detail = "literal", (), dtype.type(0).item()
+    identity = hashlib.sha1(detail).digest() if op == "constant" else repr(detail)
+    key = op, dtype, shape, tuple(map(id, operands)), identity
+    if (array := _BUILT.get(key)) is None:
+        varies = op in ("state", "noise") or any(operand.varies for operand in operands)
+        array = _BUILT[key] = Array(op, dtype, shape, tuple(operands), detail, varies)
+    return array
+
+
+def literal(number: Any, dtype: DType, shape: Shape = ()) -> Array:
+    """One number in every entry, which is written into the code."""
+    with np.errstate(all="ignore"):
+        return build("literal", dtype, shape, detail=np.array(number).astype(dtype).item())
+
+
+def constant(numbers: NDArray[Any]) -> Array:
+    """Numbers that are passed to the code as data, so that one build serves all their values."""
+    first = numbers.flat[0] if numbers.size else 0
+    plain = numbers.dtype.kind != "f" or first in (0, 1, -1, math.inf, -math.inf)
+    if plain and (numbers == first).all() and (np.signbit(numbers) == np.signbit(first)).all():
+        return literal(first, numbers.dtype, numbers.shape)
+    # A matrix and its transpose, or a vector and its broadcast, share one copy.
+    kept = numbers[(*(slice(None) if stride else slice(1) for stride in numbers.strides), ...)]
+    order = sorted(range(kept.ndim), key=lambda axis: -kept.strides[axis])
+    stored = kept.transpose(order)
+    entries = build("constant", numbers.dtype, [stored.size], detail=np.array(stored, order="C").reshape(-1))
+    return broadcast(permute(reshape(entries, stored.shape), np.argsort(order).tolist()), numbers.shape)
+
+
+def view(base: Array, shape: Iterable[int], strides: Iterable[int], offset: int = 0) -> Array:
+    shape = tuple(shape)
+    if base.op == "literal" or 0 in shape:
+        return literal(base.detail if base.op == "literal" else 0, base.dtype, shape)
+    access = Access(
+        shape, tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)), offset
+    )
+    while base.op == "view" and (direct := access.through(base.detail)) is not None:
+        base, access = base.operands[0], direct
+    return base if access == Access.whole(base.shape) else build("view", base.dtype, shape, [base], access)
+
+
+def reshape(array: Array, shape: Iterable[int]) -> Array:
+    return view(array, *Access.whole(tuple(shape)))
+
+
+def permute(array: Array, order: Sequence[int]) -> Array:
+    strides = Access.whole(array.shape).strides
+    return view(array, [array.shape[axis] for axis in order], [strides[axis] for axis in order])
+
+
+def broadcast(array: Array, shape: Shape) -> Array:
+    if array.shape == shape:
+        return array
+    return view(array, shape, (0,) * (len(shape) - len(array.shape)) + Access.whole(array.shape).strides)
+
+
+def cast(operand: Any, dtype: DType) -> Array:
+    """An array or a Python number as an array of this type."""
+    if not isinstance(operand, Array):
+        return literal(operand, dtype)
+    if operand.dtype == dtype:
+        return operand
+    if operand.op == "literal":
+        return literal(operand.detail, dtype, operand.shape)
+    return build("map", dtype, operand.shape, [operand], "cast")
+
+
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+
+
+def apply(name: str, *operands: Any) -> Array:
+    """A function from `functions.FORMULAS`, entry by entry. The operands are broadcast, and share one type."""
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Array))
+    arrays = [cast(operand, dtype) for operand in operands]
+    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    arrays = [broadcast(array, shape) for array in arrays]
+    ones = [array.op == "literal" and array.detail == 1 for array in arrays]
+    if name in ("mul", "div") and ones[1]:
+        return arrays[0]
+    if name == "mul" and ones[0]:
+        return arrays[1]
+    return build("map", BOOL if name in _COMPARISONS else dtype, shape, arrays, name)
+
+
+def where(condition: Array, yes: Any, no: Any) -> Array:
+    dtype = (yes if isinstance(yes, Array) else no).dtype
+    arrays = [condition, cast(yes, dtype), cast(no, dtype)]
+    shape = np.broadcast_shapes(*(array.shape for array in arrays))
+    condition, yes, no = (broadcast(array, shape) for array in arrays)
+    if condition.op == "literal" or yes is no:
+        return yes if yes is no or condition.detail else no
+    return build("map", dtype, shape, [condition, yes, no], "where")
+
+
+def neutral(name: str, dtype: DType) -> Array:
+    """The number that "add", "mul", "maximum" or "minimum" leaves every other unchanged by."""
+    if name in ("add", "mul"):
+        return literal(name == "mul", dtype)
+    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return literal(low if name == "maximum" else high, dtype)
+
+
+def reduce(name: str, array: Array, axes: Sequence[int]) -> Array:
+    """Combine the entries along `axes`, which are dropped, by one of the functions that `neutral` knows."""
+    axes = sorted(axes)
+    others = [axis for axis in range(len(array.shape)) if axis not in axes]
+    shape, count = [array.shape[axis] for axis in others], math.prod(array.shape[axis] for axis in axes)
+    if count <= 1:
+        return reshape(array, shape) if count else broadcast(neutral(name, array.dtype), tuple(shape))
+    before = [axis for axis in others if axis < axes[-1]]
+    outer, inner = math.prod(shape[: len(before)]), math.prod(shape[len(before) :])
+    block = reshape(permute(array, [*before, *axes, *others[len(before) :]]), (outer, count, inner))
+    return reshape(build("reduce", array.dtype, (outer, inner), [block], name), shape)
+
+
+def assemble(shape: Shape, pieces: Sequence[tuple[Access, Array]]) -> Array:
+    """The array made by writing each piece to its place, in order. Together they cover it."""
+    pieces = [(place, piece) for place, piece in pieces if piece.size]
+    if not pieces:
+        return literal(0, BOOL, shape)
+    if pieces[-1][0] == Access.whole(shape):
+        return pieces[-1][1]
+    places, operands = zip(*pieces, strict=True)
+    return build("assemble", operands[0].dtype, shape, operands, places)
+
+
+def strided(positions: NDArray[Any]) -> Access | None:
+    """The access that visits these positions, if there is one."""
+    first = int(positions.flat[0])
+    strides = [int(positions.take(1, axis).flat[0]) - first if n > 1 else 0 for axis, n in enumerate(positions.shape)]
+    expected = first + sum(map(np.multiply, np.indices(positions.shape, sparse=True), strides))
+    fits = min(strides, default=0) >= 0 and (positions == expected).all()
+    return Access(positions.shape, tuple(strides), first) if fits else None
+
+
+def take(source: Array, positions: Array) -> Array:
+    """The entries of `source` at flat positions, which must be in range."""
+    if source.op == "literal" or not positions.size:
+        return literal(source.detail if positions.size else 0, source.dtype, positions.shape)
+    if (numbers := positions.numbers) is not None and (access := strided(numbers)):
+        return view(source, *access)
+    return build("take", source.dtype, positions.shape, [positions, source])
+
+
+def put(target: Array, positions: Array, values: Array, combine: str | None) -> Array:
+    """`target` with `values` at flat positions that are in range. They replace its entries, or `combine` with them."""
+    if not positions.size:
+        return target
+    values = reshape(values, positions.shape)
+    if (numbers := positions.numbers) is not None and (place := strided(numbers)) and not place.repeats:
+        values = values if combine is None else apply(combine, view(target, *place), values)
+        return assemble(target.shape, [(Access.whole(target.shape), target), (place, values)])
+    return build("put", target.dtype, target.shape, [target, positions, values], combine)
+
+
+def in_order(outputs: Iterable[Array]) -> list[Array]:
+    """The outputs and all that they are made from, each after its operands."""
+    done: dict[Array, None] = {}
+    stack = list(outputs)[::-1]
+    while stack:
+        if waiting := [operand for operand in stack[-1].operands if operand not in done]:
+            stack += waiting[::-1]
+        else:
+            done[stack.pop()] = None
+    return list(done)

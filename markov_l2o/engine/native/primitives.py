@@ -1,0 +1,23 @@
+"""Operations that `decompositions` are written in and torch lacks. `lowering` turns them into routines.
+
+Only their shapes are ever computed in torch, while a decomposition is captured.
+"""
+
+import torch
+
+_LIBRARY = torch.library.Library("markov_l2o", "DEF")
+
+for _schema, _shape in {
+    "permutation(Tensor pivots) -> Tensor": lambda pivots: torch.zeros_like(pivots, dtype=torch.int64),
+    "orthogonalise(Tensor rows, int width) -> Tensor": lambda rows, width: rows.clone(),
+    "upper_factor(Tensor matrix) -> Tensor": torch.clone,
+    "eliminate(Tensor matrix) -> Tensor": lambda matrix: torch.cat([matrix, matrix[..., :1, :]], -2),
+    "scatter(Tensor target, Tensor positions, Tensor values, str? combine) -> Tensor": lambda x, *_: x.clone(),
+}.items():
+    _LIBRARY.impl(_LIBRARY.define(_schema), _shape, "CompositeExplicitAutograd")
+
+permutation = torch.ops.markov_l2o.permutation
+orthogonalise = torch.ops.markov_l2o.orthogonalise
+upper_factor = torch.ops.markov_l2o.upper_factor
+eliminate = torch.ops.markov_l2o.eliminate
+scatter = torch.ops.markov_l2o.scatter

@@ -1,0 +1,181 @@
+"""The native engine: a compiled program, and the jobs that `driver.c` does with it."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from importlib import resources
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..job import Job
+from ..ledger import Status
+from . import compiler
+from .layout import aligned
+from .products import RUNS_TOGETHER
+from .program import Program
+from .source import HEADER_BYTES, Source, preamble
+
+_JOB_FIELDS = (
+    "begin step constants work_bytes state_bytes together status steps fault inputs noise curves results "
+    "memory capacity next end pause budget first_fault faulty_run"
+)
+_JOB = np.dtype([(name, np.int64) for name in _JOB_FIELDS.split()])
+"""The struct `job` of driver.c."""
+
+_OPERATIONS_PER_CALL = 10**8
+"""A call into C returns after at most about a tenth of a second, so that Python can see Ctrl-C."""
+
+_OPERATIONS_PER_SHARD = 10**6
+"""Less work in the first step of a shard would not repay handing it to a thread."""
+
+_SHARDS_PER_CORE = 8
+_SHARD_BYTES = 2**26
+_LONG_SOURCE = 400_000
+"""Characters of C from which a lighter optimisation keeps the build to seconds."""
+
+_EXPORTS = """
+EXPORT void begin_run(const constants *c, work *w) { begin(c, w); }
+EXPORT void step_runs(const constants *c, work *const *runs, int64_t count) { step(c, runs, count); }
+"""
+
+Link = tuple[int, int, int, int, int]
+"""The struct `link` of driver.c."""
+
+
+def _links(links: Sequence[Link]) -> NDArray[np.int64]:
+    return np.array([*links, (0, 0, 0, 0, -1)], np.int64)
+
+
+def _address(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def _with_contiguous_rows(tensor: Tensor) -> Tensor:
+    """Rows that are all the same stay one row."""
+    return tensor[:1].contiguous().expand_as(tensor) if tensor.stride(0) == 0 else tensor.contiguous()
+
+
+class Native:
+    """`fields` names the ledger, whose arrays are the program's first slots."""
+
+    threaded = True
+
+    def __init__(self, program: Program, fields: Sequence[str]) -> None:
+        source = Source(program, compiler.registers(), together=True)
+        self.program, self.work_bytes, self.operations = program, source.work_bytes, source.operations
+        text = preamble(source.text) + source.text + _EXPORTS
+        self._library = compiler.library(text, 2 if len(text) < _LONG_SOURCE else 1)
+        self._driver = compiler.library(resources.files(__package__).joinpath("driver.c").read_text("ascii")).drive
+        self._driver.argtypes = ctypes.c_void_p, ctypes.c_int64
+        self._budget = max(_OPERATIONS_PER_CALL // max(source.operations), 2 * RUNS_TOGETHER)
+        self._constants = aligned(source.constants.bytes)
+        self._constants[:] = np.concatenate([part.view(np.uint8) for part in source.constants.contents().values()])
+
+        scratch, slots = HEADER_BYTES + 2 * source.state.bytes, [slot.current for slot in program.slots]
+        self._inputs, self._noise = (
+            [(scratch + source.scratch.offset(array), array.size * array.dtype.itemsize) for array in part]
+            for part in (program.inputs, program.noise)
+        )
+        self._fields = {
+            name: (source.state.offset(slot), slot.size * slot.dtype.itemsize)
+            for name, slot in zip(fields, slots, strict=False)
+        }
+        self._settings = {
+            "begin": _address(self._library.begin_run),
+            "step": _address(self._library.step_runs),
+            "constants": self._constants.ctypes.data,
+            "work_bytes": source.work_bytes,
+            "state_bytes": source.state.bytes,
+            "together": RUNS_TOGETHER if source.shared else 1,
+            "status": self._fields["status"][0],
+            "steps": self._fields["steps"][0],
+            "fault": source.state.offset(slots[-1]),
+        }
+
+    def shard_size(self, n: int, cores: int) -> int:
+        """No result depends on it."""
+        even = math.ceil(n / (1 if cores == 1 else cores * _SHARDS_PER_CORE))
+        size = max(even, _OPERATIONS_PER_SHARD // sum(self.operations), min(RUNS_TOGETHER, math.ceil(n / cores)))
+        own_bytes = self.work_bytes + 2**18 if self._noise else sum(size for _, size in self._inputs)
+        return max(min(size, _SHARD_BYTES // own_bytes), 1)
+
+    def task(
+        self, runs: range, inputs: Sequence[Tensor], ledger: dict[str, Tensor], curves: dict[str, Tensor]
+    ) -> "Task":
+        """A task that reads and writes these tensors in place. Those of `inputs` have contiguous rows."""
+        # With noise, all runs wait for their next η together, and so each needs memory of its own.
+        capacity = len(runs) if self._noise else min(len(runs), self._settings["together"])
+        task = Task(self, aligned(capacity * self.work_bytes), runs)
+        task.set(**self._settings, memory=task.memory.ctypes.data, capacity=capacity, end=runs.stop, pause=2**62)
+        task.link("inputs", inputs, self._inputs, runs.start)
+        task.link("results", list(ledger.values()), [self._fields[name] for name in ledger], 0)
+        task.link(
+            "curves",
+            [table.transpose(0, 1) for table in curves.values()],
+            [self._fields[name] for name in curves],
+            0,
+            0,
+        )
+        task.link("noise", [], [], 0)
+        return task
+
+    def run(self, job: Job, runs: range, inputs: Sequence[Tensor]) -> None:
+        task = self.task(runs, [_with_contiguous_rows(leaf) for leaf in inputs], job.ledger, job.curves)
+        status = job.ledger["status"].numpy()[runs.start : runs.stop]
+        status[:], taken = Status.RUNNING.value, 0
+        while not job.cancelled and len(waiting := np.flatnonzero(status == Status.RUNNING.value)):
+            if job.noise is not None:
+                length, leaves = job.noise.stretch(waiting + runs.start, taken)
+                tables = [leaf.new_empty(len(runs), *leaf.shape[1:]) for leaf in leaves]
+                for table, leaf in zip(tables, leaves, strict=True):
+                    table[waiting] = leaf
+                task.link("noise", tables, self._noise, runs.start, taken)
+                task.set(pause=(taken := taken + length))
+            while task.advance() and not job.cancelled:
+                pass
+        if fault := task.fault():
+            job.errors[fault[0]] = fault[1]
+
+
+class Task:
+    """One `job` of driver.c, with the memory that it points to."""
+
+    def __init__(self, native: Native, memory: NDArray[np.uint8], runs: range) -> None:
+        self.memory, self._native, self._first = memory, native, runs.start
+        self._job = np.zeros((), _JOB)
+        self._address = self._job.ctypes.data
+        self._next, self._first_fault = self._job["next"], self._job["first_fault"]
+        self._kept: dict[str, object] = {}
+        self.rewind()
+
+    def set(self, **fields: int) -> None:
+        for name, value in fields.items():
+            self._job[name] = value
+
+    def link(
+        self, name: str, tensors: Sequence[Tensor], places: Sequence[tuple[int, int]], run: int, step: int | None = None
+    ) -> None:
+        """Connect places in a run's memory to tensors that start at this `run` and, on a second axis, this `step`."""
+        links = []
+        for tensor, (offset, size) in zip(tensors, places, strict=True):
+            assert size == tensor.itemsize * math.prod(tensor.shape[1 if step is None else 2 :]) and tensor.is_cpu
+            by_run, by_step = (tensor.itemsize * n for n in (tensor.stride(0), 0 if step is None else tensor.stride(1)))
+            links.append((tensor.data_ptr() - run * by_run - (step or 0) * by_step, by_run, by_step, offset, size))
+        table = _links(links)
+        self._kept[name], self._job[name] = (table, tensors), table.ctypes.data
+
+    def rewind(self) -> None:
+        """Make the runs ready to begin, or to begin again after they have all ended."""
+        self._next[()], self._first_fault[()] = self._first, 0
+
+    def advance(self) -> int:
+        """Work for a moment, and tell whether there is more to do."""
+        return self._native._driver(self._address, self._native._budget)
+
+    def fault(self) -> tuple[int, str] | None:
+        """The first run that failed a check, and the message."""
+        if not self._first_fault:
+            return None
+        return int(self._job["faulty_run"]), self._native.program.messages[int(self._first_fault) - 1]

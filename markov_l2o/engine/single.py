@@ -1,0 +1,79 @@
+"""One instance at a time on the native engine, in memory that is set up once."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .. import trees
+from ..isolation import plain_torch
+from .job import Job
+from .kernel import Kernel
+from .ledger import Status
+from .native.runner import Native
+
+_DIVERGED = Status.DIVERGED.value
+
+
+def _fill(target: NDArray[Any], value: Any) -> bool:
+    """Copy `value` if it is plainly an array of the right shape and kind."""
+    if type(value) is Tensor and value.is_cpu and value.dtype is not torch.bfloat16:
+        value = value.numpy(force=value.requires_grad)
+    elif isinstance(value, float | np.floating):
+        value = np.asarray(value)
+    elif type(value) is not np.ndarray:
+        return False
+    if value.shape != target.shape or not (value.dtype is target.dtype or value.dtype.kind == target.dtype.kind == "f"):
+        return False
+    target[...] = value
+    return True
+
+
+class Single:
+    """For a kernel whose runs draw nothing. It serves one thread at a time."""
+
+    @plain_torch()
+    def __init__(self, kernel: Kernel) -> None:
+        native, example, self._problem = kernel.runner, kernel.layout.start, kernel.problem
+        assert isinstance(native, Native)
+        # The real numbers lie side by side, so that one look finds any NaN among them.
+        leaves, spec = trees.flatten(example)
+        reals = torch.zeros(sum(leaf.numel() for leaf in leaves if leaf.is_floating_point()), dtype=self._problem.dtype)
+        parts = iter(reals.split([leaf.numel() for leaf in leaves if leaf.is_floating_point()]))
+        leaves = [next(parts).view(leaf.shape) if leaf.is_floating_point() else leaf.clone() for leaf in leaves]
+        wanted = {name: kernel.layout.ledger[name] for name in ("x", "loss", "steps", "status")}
+        ledger = Job.empty(wanted, 1, 1, (), None).ledger
+        self._task = native.task(range(1), [leaf[None] for leaf in leaves], ledger, {})
+
+        self._reals, self._start = reals.numpy(), trees.unflatten([leaf.numpy() for leaf in leaves], spec)
+        self._theta = list(self._start.theta.items())
+        self._point = trees.apply(Tensor.numpy, self._problem.unflatten(torch.from_numpy(self._start.x)))
+        self._x = trees.apply(Tensor.numpy, self._problem.unflatten(ledger["x"][0]))
+        self._loss, self._steps, self._status = (ledger[name][0].numpy() for name in ("loss", "steps", "status"))
+
+    def solve(self, theta: dict[str, Any], start: Any, horizon: int) -> tuple[Any, Tensor, Tensor, Tensor] | None:
+        """x, the loss, the steps and the status. None if the input is not plain or the run failed, to be explained."""
+        for key, target in self._theta:
+            if not _fill(target, theta.get(key)):
+                return None
+        if start is not None and not self._fill_start(start):
+            return None
+        if np.count_nonzero(np.isnan(self._reals)):
+            self._reals[:] = 0
+            return None
+        self._start.horizon[()], self._start.warm[()] = horizon, start is not None
+        self._task.rewind()
+        while self._task.advance():
+            pass
+        if self._status[()] == _DIVERGED:
+            return None
+        wrap, x = torch.from_numpy, self._x
+        x = {key: wrap(part.copy()) for key, part in x.items()} if type(x) is dict else wrap(x.copy())
+        return x, wrap(self._loss.copy()), wrap(self._steps.copy()), wrap(self._status.copy())
+
+    def _fill_start(self, start: Any) -> bool:
+        if type(self._point) is not dict:
+            return _fill(self._point, start)
+        return type(start) is dict and all(_fill(target, start.get(key)) for key, target in self._point.items())
