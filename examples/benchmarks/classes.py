@@ -169,5 +169,18 @@ def phase_retrieval():
     )
 
 
+def large_lasso():
+    """A 250 × 500 lasso with a fixed Gaussian matrix, whose right-hand sides come from sparse signals."""
+    matrix = fixed(5, 250, 500)
+    matrix = matrix / matrix.norm(dim=0)
+    return problem(
+        "lasso-250x500",
+        lambda: {"b": matrix @ (normal("z", 500) * (uniform("kept", 0, 1, 500) < 0.1)), "mu": 0.1},
+        lambda x, theta: 0.5 * (matrix @ x - theta["b"]).square().sum(),
+        torch.zeros(500),
+        penalty=ml.penalties.l1("mu"),
+    )
+
+
 ALL = [ridge, logistic, sparse_logistic, control, bounded_control, peaks, poisson_deconvolution, robust_group_lasso]
 ALL += [phase_retrieval, random_least_squares]

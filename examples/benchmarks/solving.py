@@ -1,106 +1,123 @@
-"""Seconds to solve, beside the fastest peer at the same tolerance. Run `table.py` first, for its solvers."""
+"""Seconds to solve one instance and a batch, beside the fastest peer at the same tolerance, and in the exported C.
 
+Arguments name the classes; by default it runs all. It learns each solver first, with seed 0.
+"""
+
+import ctypes
+import subprocess
 import sys
+import tempfile
+import time
 from functools import partial
+from pathlib import Path
 
 import baselines
+import classes
 import numpy as np
-import sklearn
 import torch
-from sklearn.linear_model import lasso_path
-from table import RESULTS
+from sklearn.linear_model._cd_fast import enet_coordinate_descent_gram
 from timing import best_time, header, row
 
 import markov_l2o as ml
-from markov_l2o.engine.kernel import Kernel
 from markov_l2o.problems.catalogue import CATALOGUE
-from markov_l2o.solution import solve
+
+CLASSES = {name: (entry.make, {"n_prior": entry.n_prior, "n": entry.n}) for name, entry in CATALOGUE.items()}
+CLASSES |= {make().name: (make, {}) for make in (classes.large_lasso, classes.ridge, classes.logistic, classes.control)}
+BATCH, ALONE = 10_000, 1000
+SLOW = {"deblurring": 500, "network-minibatch": 2000}
+"""These are timed on fewer instances, and scaled."""
 
 
-def coordinate_descent(problem, theta):
-    """scikit-learn with a shared Gram matrix and no checks, at the loosest tolerance that solves 95% of instances."""
-    zero, b = torch.zeros(problem.dimension).double(), theta["b"][0]
-    matrix = np.asfortranarray(torch.func.jacrev(lambda b: -torch.func.grad(problem.loss)(zero, {"b": b}))(b).T)
-    options = {"precompute": matrix.T @ matrix, "check_input": False, "max_iter": 10**5, "copy_X": False}
+def coordinate_descent(problem, instances):
+    """scikit-learn's inner routine with the Gram matrix ready, at the loosest power of ten that solves 95%."""
+    zero, b = torch.zeros(problem.dimension).double(), instances[0]["b"]
+    matrix = np.array(torch.func.jacrev(lambda b: -torch.func.grad(problem.loss)(zero, {"b": b}))(torch.tensor(b)))
+    gram, generator = np.ascontiguousarray(matrix @ matrix.T), np.random.RandomState(0)
 
-    def run(theta, tol):
-        with sklearn.config_context(skip_parameter_validation=True, assume_finite=True):
-            pairs = zip(theta["b"].numpy(), theta["mu"].numpy() / len(matrix), strict=True)
-            return [lasso_path(matrix, b, alphas=[mu], Xy=b @ matrix, tol=tol, **options)[1][:, 0] for b, mu in pairs]
+    def solve(tolerance, screening, theta):
+        x, b = np.zeros(len(gram)), theta["b"]
+        enet_coordinate_descent_gram(x, theta["mu"], 0.0, gram, matrix @ b, b, 10**5, tolerance, generator, 0, 0, screening)
+        return x
 
-    for tol in 10 ** -np.arange(4, 12, 0.5):
-        oracles = (ml.Oracle(problem, baselines.instance(theta, i)) for i in range(len(theta["b"])))
-        if (
-            np.mean([problem.rule.check(o, torch.tensor(x))[1] for o, x in zip(oracles, run(theta, tol), strict=True)])
-            >= 0.95
-        ):
-            return partial(run, tol=tol)
+    def is_solved(peer, theta):
+        oracle = ml.Oracle(problem, {key: torch.tensor(value) for key, value in theta.items()})
+        return bool(problem.rule.check(oracle, torch.tensor(peer(theta)))[1])
+
+    for tolerance in 10.0 ** -np.arange(3, 15):
+        peers = [partial(solve, tolerance, screening) for screening in (True, False)]
+        if np.mean([is_solved(peers[0], theta) for theta in instances]) >= 0.95:
+            return min(peers, key=lambda peer: one_by_one(peer, instances).mean())
 
 
-def peers(problem, theta, n):
-    """For each peer, a function of a batch, and how many instances to time it on."""
-    found = {
-        name: (partial(solve, Kernel(problem, method, detailed=False), seed=0, certificate=None), n)
-        for name, method in baselines.tuned(problem).items()
-    }
-    if problem.penalty is not None:
-        found["scikit-learn"] = coordinate_descent(problem, theta), n
-    elif problem.rows is None:
+def one_by_one(solve, instances):
+    """The microseconds of each call, in the quicker of two passes."""
 
-        def scipy(theta):
-            return [
-                baselines.scipy_lbfgs(problem, baselines.instance(theta, i))
-                for i in range(len(next(iter(theta.values()))))
-            ]
+    def timed(theta):
+        start = time.perf_counter()
+        solve(theta)
+        return 1e6 * (time.perf_counter() - start)
 
-        found["SciPy"] = scipy, 20
-    return found
+    return min((np.array([timed(theta) for theta in instances]) for _ in range(2)), key=np.sum)
+
+
+def exported(solver, instances):
+    """The mean microseconds of the exported C, built by Clang, and called in a loop that is in C too."""
+    loop = """#include "it.c"
+    void all(const double *theta, int n) {
+        static double x[IT_X_SIZE];
+        for (int i = 0; i < n; i++) it_solve(theta + (long)i * IT_THETA_SIZE, x, 0, 0);
+    }"""
+    table = np.stack([np.concatenate([np.ravel(value) for value in theta.values()]) for theta in instances])
+    with tempfile.TemporaryDirectory() as folder:
+        solver.export(folder, "it")
+        Path(folder, "loop.c").write_text(loop)
+        flags = ["-std=c99", "-O2", "-march=native", "-shared", "-fPIC", "loop.c", "-o", "loop.so", "-lm"]
+        subprocess.run([sys.executable, "-m", "ziglang", "cc", *flags], cwd=folder, check=True)
+        function = ctypes.CDLL(f"{folder}/loop.so").all
+    return 1e6 * best_time(partial(function, ctypes.c_void_p(table.ctypes.data), len(table)))[0] / len(table)
+
+
+def classical(problem, theta, instances):
+    """Our quickest tuned classical method, on the same engine: its name, and its microseconds alone and in a batch."""
+    results = []
+    for name, method in baselines.tuned(problem).items():
+        solver = ml.learn(problem, method, n_prior=0, n=10, claims=["solved"])
+        if solver.solve(some := baselines.instance(theta, slice(200))).solved.double().mean() > 0.5:
+            batch = 1e6 * best_time(partial(solver.solve, some))[0] / 200
+            results.append((batch, np.median(one_by_one(solver.solve, instances[:100])), name))
+    return min(results)
 
 
 def compare(name):
-    problem, folder = CATALOGUE[name].make(), RESULTS / name / "0"
-    solver = ml.load(folder / "solver.safetensors", problem)
-    n, repeats = {"deblurring": (200, 1), "network-minibatch": (1000, 1)}.get(name, (1000, 5))
-    theta = ml.sample(problem.replace(t_max=1), solver, 1000, seed=9, keep=["theta"]).theta
+    (make, sizes), n = CLASSES[name], SLOW.get(name, BATCH)
+    problem = make()
+    learning, solver = best_time(partial(ml.learn, problem, **sizes), 1)
+    theta = ml.sample(problem, solver, n, seed=9, keep=["theta"]).theta
+    arrays = {key: value.numpy() for key, value in theta.items()}
+    instances = [baselines.instance(arrays, i) for i in range(min(ALONE, n // 5))]
 
-    def per_thousand(function, count, repeats=repeats):
-        return best_time(partial(function, baselines.instance(theta, slice(count))), repeats)[0] * 1000 / count
-
-    def single(function):
-        function(baselines.instance(theta, slice(1)))
-        return 1e3 * np.median(
-            [best_time(partial(function, baselines.instance(theta, slice(i, i + 1))), 1)[0] for i in range(9)]
-        )
-
-    first, ours = per_thousand(solver.solve, n, 1), per_thousand(solver.solve, n)
-    rivals = peers(problem, theta, n)
-    batch = {peer: per_thousand(function, count, min(repeats, 3)) for peer, (function, count) in rivals.items()}
-    alone = {peer: single(function) for peer, (function, _) in rivals.items()}
-    fastest, quickest = min(batch, key=batch.get), min(alone, key=alone.get)
-    saved = (batch[fastest] - ours) / 1000
-    pays = f"{float((folder / 'seconds').read_text()) / saved:,.0f}" if saved > 0 else "never"
-    row(
-        name,
-        ours,
-        first,
-        f"{batch[fastest]:.3g} ({fastest})",
-        ours / batch[fastest],
-        single(solver.solve),
-        f"{alone[quickest]:.3g} ({quickest})",
-        pays,
-    )
+    alone, batch = one_by_one(solver.solve, instances), best_time(partial(solver.solve, theta))[0] * BATCH / n
+    their_batch, their_alone, peer = classical(problem, theta, instances)
+    peers = [f"{their_alone:.0f} ({peer})", their_batch * BATCH / 1e6, "", ""]
+    if problem.penalty is not None:
+        theirs = one_by_one(coordinate_descent(problem, instances), instances)
+        peers[2:] = f"{np.median(theirs):.0f}", theirs.mean() * BATCH / 1e6
+    in_c = "" if problem.rows else exported(solver, instances)
+    row(name, np.median(alone), np.quantile(alone, 0.99), batch, in_c, *peers, learning)
 
 
 if __name__ == "__main__":
     header(
         "Class",
-        "1,000 instances, s",
-        "First call, s",
-        "Fastest peer, s",
-        "Ratio",
-        "One instance, ms",
-        "Fastest peer, ms",
-        "Solves to repay learning",
+        "One instance, µs",
+        "99th percentile, µs",
+        "10,000 instances, s",
+        "Exported C, mean µs",
+        "Our best classical: one, µs",
+        "10,000, s",
+        "scikit-learn: one, µs",
+        "10,000, s",
+        "Learning, s",
     )
-    for name in sys.argv[1:] or CATALOGUE:
+    for name in sys.argv[1:] or CLASSES:
         compare(name)

@@ -31,7 +31,7 @@ _SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 
 # Products may use fused multiply-adds. Nothing else can, since it has one operation in a statement.
 _FLAGS = ["-march=native", "-fPIC", "-g0", "-ffp-contract=on", "-fno-math-errno", "-fno-trapping-math", "-w"]
-_FLAGS += ["-fno-sanitize=all", "-fno-stack-protector", "-Xclang", "-mprefer-vector-width=512"]
+_FLAGS += ["-fno-sanitize=all", "-fno-stack-protector", "-fno-builtin-memcpy", "-fno-builtin-memmove", "-Xclang", "-mprefer-vector-width=512"]
 # On Linux, the interpreter's own libm serves. Linking one would have Zig spend seconds on building its stubs.
 _FLAGS += ["-shared", "-nostdlib" if sys.platform == "linux" else "-lm"]
 
@@ -84,7 +84,7 @@ def _target() -> str:
 
 def registers() -> int:
     """How many 64-byte vectors a product can keep in registers, with some to spare for its operands."""
-    return 24 if "__AVX512F__" in _target() else 6
+    return 26 if "__AVX512F__" in _target() else 6
 
 
 def cache_folder() -> Path | None:

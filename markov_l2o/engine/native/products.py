@@ -152,12 +152,12 @@ def _dots(array: Array, rows: Sequence[tuple[str, str]], b: str, most: int) -> l
     (a, matrix), n, kind, lanes = array.operands, array.shape[2], C_TYPES[array.dtype], _lanes(array)
     count, column_stride = a.shape[2], matrix.access.strides[2]
     whole, lines = count - count % lanes, []
-    # The columns are visited backwards, so those that the cache still holds from a product by rows come first.
-    for start, stop, size in reversed(list(_blocks(n, min(most, 8)))):
+    # One run waits for the cache, which is quickest at a single stream. Several wait for arithmetic.
+    for start, stop, size in _blocks(n, min(most, len(rows))):
         sums = [(r, c) for c in range(size) for r in range(len(rows))]
         terms = {(r, c): f"{rows[r][1]}[k + l] * column[{c * column_stride} + k + l]" for r, c in sums}
         lines += [
-            f"for (int64_t j = {stop - size}; j >= {start}; j -= {size}) {{",
+            f"FOR(j, {start}, {stop}, {size}) {{",
             f"const {kind} *column = {b} + j * {column_stride};",
             f"{kind} " + ", ".join(f"s{r}_{c}[{lanes}] = {{0}}" for r, c in sums) + ";",
             f"FOR(k, 0, {whole}, {lanes}) {{",
