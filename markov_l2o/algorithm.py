@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import pyro
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .oracle import Oracle
 from .problem import Problem
+from .seen import Seen, reached_from
 
 Alpha = dict[str, Any]
 
@@ -27,17 +28,6 @@ class Examples:
     start: Tensor
     end: Tensor
     gradients: Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Seen:
-    """The data that an algorithm was learned from, which therefore cannot certify it."""
-
-    seeds: frozenset[int] = frozenset()
-    instances: frozenset[int] = frozenset()
-
-    def __or__(self, other: "Seen") -> "Seen":
-        return Seen(self.seeds | other.seeds, self.instances | other.instances)
 
 
 class Algorithm(ABC):
@@ -72,13 +62,8 @@ class Algorithm(ABC):
         return type(self).__name__
 
     def seen(self) -> Seen:
-        """The data behind this algorithm and behind any algorithm or solver that it holds as an attribute."""
-        total = Seen()
-        for value in getattr(self, "__dict__", {}).values():
-            part = getattr(value, "deployed", value)
-            if isinstance(part, Algorithm):
-                total |= part.seen()
-        return total
+        """The data behind this algorithm, and behind any algorithm, solver or α that it can reach."""
+        return reached_from([self, self.prior, self.noise, self.calibrate, self.init, self.step], ignoring=(Problem,))
 
 
 class Deploys(Protocol):
@@ -125,16 +110,13 @@ class Fixed(Wrapper):
 
     inner: Algorithm
     alpha: Alpha
-    data: Seen = Seen()
+    data: Seen = field(default_factory=Seen)
 
     def prior(self, problem: Problem) -> Alpha:
         return self.alpha
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
         return {}
-
-    def seen(self) -> Seen:
-        return self.data | super().seen()
 
 
 def module_prior(module: torch.nn.Module, scale: float = 0.1, name: str = "module") -> dict[str, Tensor]:

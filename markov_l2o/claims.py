@@ -1,8 +1,9 @@
 """What `claims=` takes besides functionals and events, and the theorems that a claim can be bounded by."""
 
 from .certificates.budgets import Band, ErrorQuantile, Quantile
+from .certificates.convergence import ConvergenceConditions
 from .certificates.issuing import DEFAULT
-from .certificates.questions import ConvergenceConditions, Mean, Share
+from .certificates.questions import Mean, Share
 from .certificates.theorems import Catoni, Hedged, Hoeffding
 
 __all__ = [

@@ -14,6 +14,7 @@ from types import FrameType
 
 _LIBRARIES = (str(Path(__file__).parent), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<frozen")
 _ENGINE = str(Path(__file__).with_name("engine"))
+_REPLAY = str(Path(_ENGINE, "graph.py"))
 _PLUMBING = (_ENGINE, str(Path(__file__).with_name("precision.py")), str(Path(sysconfig.get_path("purelib"), "torch")))
 
 
@@ -42,6 +43,8 @@ def current_line() -> str:
     fallback = None
     while frame is not None and not (frame.f_code.co_filename.startswith(_ENGINE) and frame.f_code.co_name == "_trace"):
         filename = frame.f_code.co_filename
+        if filename == _REPLAY and "call" in frame.f_locals:
+            return frame.f_locals["call"].line
         if not filename.startswith(_LIBRARIES):
             return f"`{_place(filename, frame.f_lineno)}`"
         if fallback is None and not filename.startswith(_PLUMBING):

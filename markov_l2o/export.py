@@ -136,6 +136,10 @@ def exported(kernel: Kernel, certificate: Certificate, name: str | None) -> dict
     if trees.leaves(kernel.layout.eta) or kernel.varying:
         what = "a fresh α for each problem" if kernel.varying else "noise at each step"
         raise ValueError(f"{kernel.algorithm.label()} cannot be exported: it draws {what}, which takes Pyro")
+    if kernel.graphs is not None and kernel.transition.trust.doubtful and problem.rule.uses_gradient:
+        raise ValueError(
+            "this solver cannot be exported: its loss has a backward of its own, whose solutions Python must check"
+        )
     try:
         source = Source(kernel.program(), _PORTABLE_REGISTERS, together=False)
     except Unsupported as error:
@@ -152,7 +156,7 @@ def exported(kernel: Kernel, certificate: Certificate, name: str | None) -> dict
         work_bytes=source.work_bytes,
         constant_bytes=source.constants.bytes,
         storage="on the stack" if on_stack else "in thread-local storage, since it is too much for a stack",
-        certificate="\n".join(f" * {_inert(line)}".rstrip() for line in str(certificate).split("\n")),
+        certificate="\n".join(f" * {_inert(line)}".rstrip() for line in certificate.text().split("\n")),
     )
     slots = dict(zip(kernel.layout.ledger, source.program.slots, strict=False)) | {"fault": source.program.slots[-1]}
     code = _SOURCE.substitute(

@@ -4,7 +4,8 @@ The claim of the same name is then bounded by the same theorem. A `lam` that is 
 the certification problems.
 """
 
-from .certificates.questions import ConvergenceConditions, Mean
+from .certificates.convergence import ConvergenceConditions
+from .certificates.questions import Mean
 from .certificates.theorems import Catoni, Hoeffding
 from .process import functionals
 
@@ -25,7 +26,11 @@ def rate_theorem(lam: float | None = None) -> Mean:
 
 
 def convergence_theorem(
-    a: float | None = None, b: float | None = None, radius: float | None = None, lam: float | None = None
+    a: float | None = None,
+    b: float | None = None,
+    radius: float | None = None,
+    lam: float | None = None,
+    tolerance: float | None = None,
 ) -> ConvergenceConditions:
-    """Catoni's bound on the share of runs in A_desc ∩ A_rerr ∩ A_bd."""
-    return ConvergenceConditions(a, b, radius, Catoni(lam))
+    """Catoni's bound on the share of runs in A_desc ∩ A_rerr ∩ A_bd ∩ A_conv."""
+    return ConvergenceConditions(a, b, radius, Catoni(lam), tolerance)

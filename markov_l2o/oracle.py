@@ -12,6 +12,9 @@ from .errors import MistakeError
 from .instances import Theta
 from .problem import Problem
 
+Smooth = Callable[[Tensor, Theta], Tensor]
+"""A loss without its penalty, at a flat x."""
+
 SLACK = 16
 """Two losses are told apart only if they differ by more than this many units of rounding."""
 
@@ -55,10 +58,16 @@ class Point:
 
 @dataclass
 class Memo:
-    """The points met in one step, and the calls charged for them. No run's `calls` can exceed `most_calls`."""
+    """The points met in one step, and the calls charged for them. No run's `calls` can exceed `most_calls`.
+
+    `evaluations` counts the oracle's own calls of the loss. `differentiated` tells that the algorithm takes derivatives
+    of the answers, whose cost is not counted.
+    """
 
     calls: Tensor | float = 0.0
     most_calls: int = 0
+    evaluations: int = 0
+    differentiated: bool = False
     points: dict[Any, Point] = field(default_factory=dict)
 
     def at(self, x: Tensor, rows: Tensor | None = None) -> Point:
@@ -78,9 +87,11 @@ class Oracle:
     The loss and the gradient at one point count as one call. The proximal map is free.
     """
 
-    def __init__(self, problem: Problem, theta: Theta, *, vectorised: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, theta: Theta, *, vectorised: bool = False, smooth: Smooth | None = None
+    ) -> None:
         self.problem, self.theta, self.memo = problem, theta, Memo()
-        self._vectorised = vectorised
+        self._vectorised, self._smooth = vectorised, smooth or problem.value
         self._charge: Tensor | float | None = 1.0
 
     def loss(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
@@ -165,6 +176,7 @@ class Oracle:
             count = 1 if self._vectorised else max(_instances(x), 1 if rows is None else _instances(rows))
             self.memo.calls, point.paid = self.memo.calls + count * due, point.paid + due
             self.memo.most_calls += 0 if point.surely_paid or point.asked else count
+            self.memo.differentiated |= x.requires_grad or (count == 1 and _is_transformed(x))
             point.surely_paid |= self._is_certain
             point.asked.add(name)
         return point.known
@@ -177,7 +189,8 @@ class Oracle:
                     "mini-batches need a problem that declares its rows: Problem(..., rows=ml.Rows(...))"
                 )
             theta = self.problem.rows.select(theta, rows)
-        return lambda x: self.problem.value(x, theta)
+        self.memo.evaluations += 1
+        return lambda x: (self._smooth if rows is None else self.problem.value)(x, theta)
 
     def _differentiate(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
         if not self.problem.differentiable:

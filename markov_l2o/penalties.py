@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from . import trees
 from .instances import Theta
 
 Setting = float | Tensor | str
@@ -46,7 +47,7 @@ def _requirement(words: str, holds: Callable[..., Tensor], *settings: Setting) -
 
     def test(theta: Theta) -> Tensor:
         values = (
-            theta[item] if isinstance(item, str) else torch.as_tensor(item, dtype=torch.float64) for item in settings
+            theta[item] if isinstance(item, str) else trees.real(item, "a penalty's setting") for item in settings
         )
         return holds(*values).all()
 

@@ -1,9 +1,10 @@
 """A class of optimization problems."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from . import instances, trees
 from .errors import MistakeError, blaming, describe, whole_number
-from .instances import Theta
+from .instances import Theta, Watched
 from .isolation import plain_torch, seeded
+from .labels import Labels
 from .penalties import Penalty
 from .precision import Promote
 from .reach import Reach
@@ -33,6 +35,7 @@ class Problem:
     rows: declares the loss an average over rows, which gives the oracle mini-batches.
     optimum, smoothness: the least loss and the gradient's Lipschitz constant, if known; numbers or functions of θ.
     name, description: what certificates call this class.
+    labels: for entries of θ, the pandas labels along their last axis. Your own instances set them.
     """
 
     theta: Any
@@ -48,6 +51,7 @@ class Problem:
     dtype: torch.dtype = torch.float64
     name: str = "custom"
     description: str = ""
+    labels: Labels = field(default_factory=dict)
 
     @plain_torch()
     def __post_init__(self) -> None:
@@ -62,10 +66,27 @@ class Problem:
             with blaming("start"):  # A copy, so that training the module later does not move a certified start.
                 object.__setattr__(self, "start", trees.apply(torch.clone, self._start({})))
         if not callable(self.theta):
-            data = instances.as_tensors(self.theta)
+            data, labels, unusable = instances.table(self.theta, self.labels)
+            if not data:
+                raise ValueError(next(iter(unusable.values())))
             instances.count(data)
+            object.__setattr__(self, "labels", labels)
             object.__setattr__(self, "theta", self._with_working_types(data))
+            if unusable:
+                self._require_unread(unusable)
             self.check(self.theta)
+
+    def _require_unread(self, unusable: dict[str, str]) -> None:
+        """Entries that are not numbers, such as names and dates, are dropped unless the problem asks for them."""
+        theta = Watched(trees.take(self.theta, 0))
+        calls = [self._start, lambda theta: self.loss(self._start(theta), theta), self.optimum, self.smoothness]
+        calls += [lambda theta: self.stop(self._start(theta), theta)] if callable(self.stop) else []  # type: ignore[operator]
+        calls += [lambda theta: self.penalty.value(self.initial_point(theta), theta)] if self.penalty else []  # type: ignore[union-attr]
+        for call in filter(callable, calls):
+            with contextlib.suppress(Exception), seeded(0), Promote(self.dtype):  # The dry run reports any failure.
+                call(theta)
+        for key in (key for key in unusable if key in theta.read or theta.reads_all):
+            raise ValueError(unusable[key])
 
     def replace(self, **changes: Any) -> "Problem":
         """A copy with some arguments changed, such as `theta=held_out` or `t_max=250`."""
@@ -85,7 +106,10 @@ class Problem:
             draws = [self.theta() for _ in range(8)]
             if not all(isinstance(draw, Mapping) for draw in draws):
                 raise MistakeError(f"theta must return a dict of tensors, not {type(draws[0]).__name__}")
-            return [trees.cast(instances.as_tensors(draw) if draw else {}, self.dtype) for draw in draws]
+            tensors = [
+                {key: instances.as_tensor(value, f"θ[{key!r}]") for key, value in draw.items()} for draw in draws
+            ]
+            return trees.cast(tensors, self.dtype)
 
     @cached_property
     def shapes(self) -> torch.Size | dict[str, torch.Size]:
@@ -148,7 +172,7 @@ class Problem:
             value = self.loss(self.unflatten(x), theta)
         except KeyError as error:
             raise MistakeError(f"the loss failed with {describe(error)}; θ has the keys {list(theta)}") from error
-        value = torch.as_tensor(value, dtype=x.dtype, device=x.device)
+        value = trees.real(value, "the loss").to(x.device, x.dtype)
         if value.numel() != 1:
             raise MistakeError(f"the loss must be a scalar, but has shape {tuple(value.shape)}; add .sum() or .mean()")
         return value.reshape(())
@@ -160,8 +184,8 @@ class Problem:
         elif callable(start):
             start = start(theta)
         if isinstance(start, Mapping):
-            return {key: torch.as_tensor(part, dtype=self.dtype).detach() for key, part in start.items()}
-        return torch.as_tensor(start, dtype=self.dtype).detach()
+            return {key: trees.real(part, "start").to(self.dtype).detach() for key, part in start.items()}
+        return trees.real(start, "start").to(self.dtype).detach()
 
     def _with_working_types(self, data: Theta) -> Theta:
         """Whole numbers become floats, except where the loss needs them whole, as it does labels and indices."""

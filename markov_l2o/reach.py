@@ -8,6 +8,7 @@ import dis
 import enum
 import functools
 import gc
+import hashlib
 import io
 import logging
 import pickle
@@ -22,6 +23,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from .isolation import global_generators
 
 _OURS = __name__.partition(".")[0]
 _TRANSPARENT = {_OURS, "torch", "pyro", "numpy", "builtins", "math", "cmath", "functools", "itertools", "operator"}
@@ -76,13 +79,26 @@ def _mentions(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...], t
     return names, loaded, imported
 
 
+@functools.lru_cache(maxsize=4096)
+def _instructions(code: types.CodeType) -> str:
+    """What some code does, wherever in its file it stands."""
+
+    def constant(item: Any) -> Any:
+        if isinstance(item, frozenset):
+            return sorted(map(repr, item))
+        return _instructions(item) if isinstance(item, types.CodeType) else item
+
+    return hashlib.sha256(repr((code.co_code, code.co_names, list(map(constant, code.co_consts)))).encode()).hexdigest()
+
+
 class Reach:
     """`generators` and `iterators` are by the name under which they are reached.
 
     `opaque` tells that the code may draw random numbers outside torch, or reseed it.
     """
 
-    def __init__(self, *roots: Any, ignoring: tuple[type, ...] = ()) -> None:
+    def __init__(self, *roots: Any, ignoring: tuple[type, ...] = (), every_attribute: bool = False) -> None:
+        self._every_attribute = every_attribute
         self._ignored = (logging.Logger, *ignoring)
         self.generators: dict[str, Any] = {}
         self.iterators: list[str] = []
@@ -92,12 +108,25 @@ class Reach:
         self._names: set[str] = set()
         self._waiting: defaultdict[str, list[tuple[str, Any]]] = defaultdict(list)
         self._queue: deque[tuple[str, Any, int]] = deque(("", root, 0) for root in roots)
+        self._computes_names = False
         while self._queue:
             self._visit(*self._queue.popleft())
+            for name in list(self._waiting) if self._computes_names and not self._queue else ():
+                self._mention(name)
+
+    @property
+    def objects(self) -> list[Any]:
+        """All that is reached, numbers and strings included."""
+        return [*self._seen.values(), *(leaf for leaf in self._leaves.values() if isinstance(leaf, _ATOMS))]
 
     @property
     def tensors(self) -> list[torch.Tensor]:
         return [leaf for leaf in self._leaves.values() if isinstance(leaf, torch.Tensor)]
+
+    @property
+    def all_generators(self) -> list[Any]:
+        """Those that the code could move. NumPy's and Python's are left out if it cannot, as other threads use them."""
+        return [*global_generators(), *self.generators.values()] if self.opaque else [torch.default_generator]
 
     def state(self) -> dict[str, Hashable]:
         """A summary of each value that is reached, but for the generators and the contents of caches."""
@@ -115,9 +144,11 @@ class Reach:
     def _visit(self, path: str, thing: Any, depth: int) -> None:
         if isinstance(thing, _ATOMS):
             return self._leaf(path, thing)
-        if id(thing) in self._seen or depth > _LIBRARY_DEPTH or isinstance(thing, self._ignored):
+        if id(thing) in self._seen or depth > _LIBRARY_DEPTH:
             return None
         self._seen[id(thing)] = thing
+        if isinstance(thing, self._ignored):
+            return None
         if isinstance(thing, torch.Tensor | np.ndarray | io.IOBase):
             self._leaf(path, thing)
         elif isinstance(thing, random.SystemRandom):
@@ -177,7 +208,10 @@ class Reach:
             self._mention(name)
         yield function.__name__, (function.__defaults__, function.__kwdefaults__, function.__dict__)
         if not library:
+            self._leaf(f"the code of {function.__name__}", _instructions(code))
             self.opaque |= not _SUSPECT_NAMES.isdisjoint(names)
+            self._computes_names |= not {"getattr", "vars", "__dict__"}.isdisjoint(names)
+            yield from function.__globals__.items() if "globals" in loaded else ()
             yield from ((name, function.__globals__[name]) for name in loaded if name in function.__globals__)
             yield from ((name, sys.modules.get(name)) for name in imported)
 
@@ -193,6 +227,7 @@ class Reach:
         if not _is_library(kind) or _package(kind) == _OURS:
             # A library may call any method of a class that extends one of its own.
             self._attributes(path, _members(kind) | own, everything=bool(bases))
+            self._attributes(path, own if self._every_attribute else {}, everything=True)
         elif own:
             if hasattr(thing, "shape") and isinstance(thing, Sized):
                 self._leaf(f"{path}.shape", str(thing.shape))  # type: ignore[attr-defined]

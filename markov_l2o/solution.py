@@ -82,7 +82,7 @@ class Solving:
     def __init__(self, kernel: Kernel, certificate: Certificate | None) -> None:
         self.kernel, self.problem, self.certificate = kernel, kernel.problem, certificate
         self._is_random = bool(kernel.varying or trees.leaves(kernel.layout.eta))
-        self._has_single = kernel.engine == "native" and not self._is_random
+        self._has_single = kernel.engine == "native" and not (self._is_random or kernel.transition.trust.doubtful)
         self._idle: list[Single] = []
 
     def __call__(self, theta: Any, seed: int = 0, start: Any = None, max_steps: int | None = None) -> Solution:
@@ -110,7 +110,10 @@ class Solving:
         )
 
     def _batch(self, theta: Any, seed: int, start: Any, horizon: int) -> Solution:
-        data, single = instances.conform(theta, self.problem.examples[0])
+        kernel, example = self.kernel, self.problem.examples[0]
+        kernel.require_unchanged()
+        needed = {key: example[key] for key in (kernel.keys_read if kernel.graphs else None) or example}
+        data, single = instances.conform(theta, needed, labels=self.problem.labels)
         points, n = None, instances.count(data)
         if start is not None:
             points, one_start = _flat_starts(self.problem, start)
@@ -166,7 +169,16 @@ def _own_seeds(data: Theta, seed: int) -> list[int]:
 
 
 def _drift(runs: Runs, certificate: Certificate) -> str | None:
-    """Test the batch against the claims on the stopping time and the share solved."""
+    if not (findings := contradiction(runs, certificate)):
+        return None
+    return (
+        f"These {len(runs):,} problems contradict the certificate: {findings}. "
+        "They have probably drifted from the certified distribution; learn again on recent ones."
+    )
+
+
+def contradiction(runs: Runs, certificate: Certificate) -> str:
+    """How the runs contradict the claims on the stopping time and the share solved, if they do."""
     n, t_max, findings = len(runs), runs.setting.t_max, []
     if "stopping_time" in certificate:
         times, bound = (
@@ -179,9 +191,4 @@ def _drift(runs: Runs, certificate: Certificate) -> str | None:
         solved, bound = int(runs.solved.sum()), certificate["solved"].bound
         if solved < bound * n and bounds.clopper_pearson(solved, n, FALSE_ALARMS / 2) < bound:
             findings.append(f"{solved / n:.1%} were solved, against at least {percent(bound)}")
-    if not findings:
-        return None
-    return (
-        f"These {n:,} problems contradict the certificate: {' and '.join(findings)}. "
-        "They have probably drifted from the certified distribution; learn again on recent ones."
-    )
+    return " and ".join(findings)

@@ -7,14 +7,14 @@ from typing import Any
 import cloudpickle
 import torch
 
-from . import trees
 from .algorithm import Algorithm, Alpha, Fixed
-from .certificates.certificate import Certificate
+from .certificates.certificate import Certificate, printable
 from .engine.kernel import Engine, Kernel
 from .export import exported
 from .files import write_all
 from .learning.measures import Drawn
 from .problem import Problem
+from .seen import Seen, marked, note_numbers
 from .solution import Solution, Solving
 
 
@@ -33,12 +33,17 @@ class Solver:
     history: tuple[float, ...]
     forced_engine: Engine | None = None
     _kernel: Kernel = field(init=False)
+    _seen: Seen = field(init=False)
     _ways: dict[Any, Solving] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         # The capture is made now, so that the solver stays the one that was certified whatever changes later.
         kernel = Kernel(self.problem, self.deployed, detailed=False, engine=self.forced_engine)
         object.__setattr__(self, "_kernel", kernel)
+        object.__setattr__(self, "_seen", self.deployed.seen())
+        if isinstance(self.deployed, Fixed):
+            given = self.posterior.chart.law.constants().keys() - self.posterior.chart.measured.keys()
+            note_numbers({key: value for key, value in self.deployed.alpha.items() if key not in given}, self._seen)
 
     def __reduce__(self) -> Any:
         """Plain pickle cannot carry the lambdas and closures that problems are made of."""
@@ -59,7 +64,7 @@ class Solver:
         """A copy of the deployed parameters."""
         if not isinstance(self.deployed, Fixed):
             raise AttributeError("this solver draws a fresh α for each problem; sample solver.posterior instead")
-        return trees.apply(torch.clone, self.deployed.alpha)
+        return marked(self.deployed.alpha, self._seen)
 
     def solve(
         self,
@@ -91,6 +96,18 @@ class Solver:
         """
         return write_all(Path(folder), exported(self._kernel, self.certificate, name))
 
+    def require_unchanged(self) -> None:
+        """Raise if the problem or the algorithm now reads other values than it did when the solver was made."""
+        self._kernel.require_unchanged()
+        if (
+            self._kernel.graphs
+            and Kernel(self.problem, self.deployed, detailed=False).digest() != self._kernel.digest()
+        ):
+            raise ValueError(
+                "a value that the problem or the algorithm reads has changed since this solver was made, "
+                "so the file would not match its certificate; set it back before saving"
+            )
+
     def save(self, path: str | Path) -> None:
         """Write one safetensors file, in one step. `ml.load` reads it."""
         from .storage.files import save
@@ -104,7 +121,7 @@ class Solver:
         return from_algorithms(self.problem, {"prior": self.prior, "posterior": self.posterior}, draws, seed)
 
     def __repr__(self) -> str:
-        return f"Solver: {self.deployed.label()} for {self.problem.name}\n\n{self.certificate}"
+        return printable(f"Solver: {self.deployed.label()} for {self.problem.name}\n\n{self.certificate}")
 
     def _repr_html_(self) -> str:
         return self.certificate._repr_html_()

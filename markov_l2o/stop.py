@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,12 +19,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Rule:
-    """Stop when `residual(oracle, x)`, which is called `quantity` in words, falls below `tolerance`."""
+    """Stop when `residual(oracle, x)`, which is called `quantity` in words, falls below `tolerance`.
+
+    `stationarity` is about the largest gradient at which the rule is met, if it tells.
+    """
 
     quantity: str
     residual: Callable[[Oracle, Tensor], Tensor]
     tolerance: float
     detail: str = field(default="", kw_only=True)
+    uses_gradient: bool = field(default=True, kw_only=True)
+    stationarity: float | None = field(default=None, kw_only=True)
 
     def check(self, oracle: Oracle, x: Tensor) -> tuple[Tensor, Tensor]:
         """The residual at x, and whether x meets the rule."""
@@ -64,8 +69,8 @@ class _Predicate(Rule):
         return f"the function {getattr(self.function, '__name__', type(self.function).__name__)}"
 
 
-def _positive(name: str, value: float) -> float:
-    if not 0 < value < math.inf:
+def _positive(name: str, value: Any) -> float:
+    if isinstance(value, str) or not 0 < value < math.inf:
         raise ValueError(f"the {name} must be positive and finite, not {value}; ml.stop.never() runs to t_max")
     return float(value)
 
@@ -74,24 +79,39 @@ def loss_below(threshold: float) -> Rule:
     """Stop when the loss, with its penalty, is below `threshold`."""
     if math.isnan(threshold):
         raise ValueError("the threshold must be a number, not NaN")
-    return Rule("loss", lambda oracle, x: oracle.objective(x), float(threshold))
+    return Rule("loss", lambda oracle, x: oracle.objective(x), float(threshold), uses_gradient=False)
 
 
 def gradient_below(tolerance: float) -> Rule:
     """Stop when the gradient's norm is below `tolerance`. With a penalty, it is the shortest subgradient's."""
-    return Rule("gradient norm", lambda oracle, x: oracle.stationarity(x), _positive("tolerance", tolerance))
+    tolerance = _positive("tolerance", tolerance)
+    return Rule("gradient norm", lambda oracle, x: oracle.stationarity(x), tolerance, stationarity=tolerance)
 
 
-def residual_below(tolerance: float, step: float | None = None) -> Rule:
-    """Stop when ‖x − prox(x − step·∇f)‖ < `tolerance`. The step defaults to 1/smoothness, or 1 if that is unknown."""
+def residual_below(tolerance: float, step: float | Literal["1/smoothness"] | None = None) -> Rule:
+    """Stop when ‖x − prox(x − step·∇f)‖ < `tolerance`.
+
+    The step is 1 by default, whatever the problem declares. A shorter one loosens the rule by about that factor.
+    """
+    tolerance, declared = _positive("tolerance", tolerance), step == "1/smoothness"
+    fixed = 1.0 if step is None or declared else _positive("step", step)
 
     def residual(oracle: Oracle, x: Tensor) -> Tensor:
-        size = step or (1.0 if oracle.smoothness is None else 1 / oracle.smoothness)
+        size: Any = oracle.smoothness if declared else None
+        if declared and size is None:
+            raise MistakeError("the step 1/smoothness needs a problem that declares its smoothness")
+        size = 1 / size if declared else fixed
         # Far from the origin a step can vanish in rounding; the second term keeps that from passing as a solution.
         return (x - oracle.prox(x - size * oracle.gradient(x), size)).norm() + torch.finfo(x.dtype).eps * x.norm()
 
-    suffix = "" if step is None else f" at step {_positive('step', step):.12g}"
-    return Rule("proximal residual", residual, _positive("tolerance", tolerance), detail=suffix)
+    suffix = "" if step is None else f" at step {step if declared else format(fixed, '.12g')}"
+    return Rule(
+        "proximal residual",
+        residual,
+        tolerance,
+        detail=suffix,
+        stationarity=None if declared else 2 * tolerance / min(fixed, 1),
+    )
 
 
 def never() -> Rule:
@@ -102,4 +122,4 @@ def never() -> Rule:
 def when(function: Callable[[Any, Theta], Any], differentiable: bool) -> Rule:
     """The rule for a function of (x, θ). Progress is measured by the gradient, or else by the loss."""
     measure = gradient_below(1.0) if differentiable else loss_below(0.0)
-    return _Predicate(measure.quantity, measure.residual, math.nan, function)
+    return _Predicate(measure.quantity, measure.residual, math.nan, function, uses_gradient=False)

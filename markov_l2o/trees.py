@@ -11,16 +11,45 @@ from torch.utils._pytree import tree_leaves as leaves
 from torch.utils._pytree import tree_map as apply
 from torch.utils._pytree import tree_unflatten as unflatten
 
-__all__ = ["Tree", "apply", "cast", "choose", "concatenate", "flatten", "leaves", "same", "stack", "take", "unflatten"]
+__all__ = [
+    "Tree",
+    "apply",
+    "cast",
+    "choose",
+    "concatenate",
+    "flatten",
+    "leaves",
+    "real",
+    "same",
+    "stack",
+    "take",
+    "unflatten",
+]
 
 Tree = Any
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, torch.masked.MaskedTensor) or np.ma.is_masked(value if isinstance(value, np.ndarray) else 0):
+        raise ValueError("a masked array is given where every value is needed; fill it in")
+    if isinstance(value, list | tuple) and any(isinstance(part, Tensor | np.ndarray) for part in value):
+        return torch.stack([_as_tensor(part) for part in value])
+    return value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+
+
+def real(value: Any, what: str) -> Tensor:
+    """`value` as a tensor. Complex numbers are refused, since a cast would drop their imaginary parts."""
+    tensor = _as_tensor(value)
+    if tensor.is_complex():
+        raise ValueError(f"{what} is complex, but must be real; use torch.view_as_real and torch.view_as_complex")
+    return tensor
 
 
 def cast(tree: Tree, dtype: torch.dtype, device: torch.device | None = None) -> Tree:
     """Every leaf as a tensor on `device`, the floating-point ones in `dtype`."""
 
     def convert(leaf: Any) -> Tensor:
-        tensor = leaf if isinstance(leaf, Tensor) else torch.tensor(np.asarray(leaf))
+        tensor = _as_tensor(leaf)
         return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
 
     return apply(convert, tree)

@@ -83,7 +83,7 @@ def test_the_convergence_claim_tells_which_event_fails():
 
 
 def test_without_a_stopping_rule_reaching_t_max_is_no_failure():
-    certificate = ml.certify(scalar(stop=ml.stop.never(), t_max=10), GradientDescent(0.5), 500)
+    certificate = ml.certify(scalar(stop=ml.stop.never(), t_max=100), GradientDescent(0.9), 500)
     assert certificate["convergence_conditions"].bound > 0.99 and certificate["solved"].bound == 0
 
 

@@ -81,7 +81,7 @@ def test_own_problem_algorithm_and_instances_from_learning_to_solving(run, tmp_p
         ("learn toys.py:nothing", "defines nothing"),
         ("learn lasso --data missing.npz", "no file"),
         ("learn lasso --data text.jpg", "not an .npz"),
-        ("learn lasso --data pickled.npz", "not an .npz file of numeric arrays"),
+        ("learn lasso --data pickled.npz", "lacks the keys"),
         ("learn sparse-coding --data text.jpg", "cannot be read as an image"),
         ("learn lasso --out text.jpg", "must be a folder"),
         ("certify lasso --algorithm text.jpg", "damaged"),

@@ -52,7 +52,7 @@ def test_the_budget_shows_the_band_and_the_quantiles(ax):
 
 
 def test_events_and_svi(ax, momentum_solver):
-    assert len(ml.plot.events(momentum_solver.certificate, ax=ax).patches) == 5
+    assert len(ml.plot.events(momentum_solver.certificate, ax=ax).patches) == 6
     assert tuple(ml.plot.svi(momentum_solver).lines[0].get_ydata()) == momentum_solver.history
 
 

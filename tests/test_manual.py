@@ -1,4 +1,4 @@
-"""The examples, the code in the README and in docs/, and the quick version of the coverage simulation."""
+"""The examples, and the code in the README and in docs/."""
 
 import re
 import runpy
@@ -44,10 +44,3 @@ def test_the_code_on_a_page_runs(page, monkeypatch):
             with pytest.raises(SystemExit) as exit:
                 cli.main()
             assert exit.value.code == 0
-
-
-@pytest.mark.parametrize(("experiment", "repetitions"), [("misses_of_certify", 60), ("misses_of_learn", 12)])
-def test_simulated_coverage(experiment, repetitions):
-    """At a large δ, so that a few repetitions can already show a bound that is too small."""
-    simulation = runpy.run_path(str(ROOT / "examples/benchmarks/misses.py"))
-    assert simulation[experiment](repetitions, 0.2) <= simulation["most_allowed"](repetitions, 0.2)

@@ -69,7 +69,7 @@ MISTAKES = {
         scalar(), GradientDescent(1.0), claims=ml.functional(0, 1)(lambda run: run.steps)
     ),
     "device 'tpu' is not available": lambda: ml.sample(scalar(), LBFGS(), device="tpu"),
-    r"needs up to [\d,]+ GB.*keep less": lambda: ml.sample(ridge(), LBFGS(), 10**8, keep=["iterates"]),
+    r"needs up to [\d,.]+ GB.*keep less": lambda: ml.sample(ridge(), LBFGS(), 10**8, keep=["iterates"]),
     "above the limit of 100,000,000": lambda: ml.certify(scalar(), LBFGS(), 10**12),
     "dense 50,000 × 50,000": lambda: ml.sample(scalar(**HUGE), QuasiNewton(Dense())),
 }

@@ -63,6 +63,39 @@ def test_a_prior_that_is_moved_to_an_earlier_result_meets_new_problems():
     assert len(set(problems)) == 90
 
 
+def weighted(*weights):
+    class Choice(Rate):
+        def prior(self, problem):
+            return {"rate": 1 + pyro.sample("rate", dist.Categorical(torch.tensor(weights))) / 10}
+
+    return Choice()
+
+
+EDITS = {
+    "t_max": {"problem": scalar(t_max=51)},
+    "tolerance": {"problem": scalar(stop=lambda x, theta: x.abs() <= 1.001e-3)},
+    "start": {"problem": scalar(start=torch.tensor([0.999]))},
+    "prior weights": {"algorithm": weighted(0.5001, 0.4999)},
+    "γ": {"objective": ml.claims.Mean(ml.functionals.stopping_time, ml.claims.Hedged(0.6))},
+    "λ": {"objective": ml.objectives.stopping_time_theorem(0.2)},
+    "δ": {"delta": 0.1},
+    "a claim's constant": {"claim": ml.claims.ConvergenceConditions(a=0.2)},
+    "an event's constant": {"claim": ml.events.bounded(2.0)},
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_any_edit_gets_new_problems(edit):
+    def problems(problem=None, algorithm=None, claim=None, **options):
+        claims = [spy(seen := []), ml.claims.ConvergenceConditions(a=0.1) if claim is None else claim]
+        ml.learn(problem or scalar(), algorithm or weighted(0.5, 0.5), n_prior=0, n=20, claims=claims, **options)
+        if "objective" not in options:
+            ml.certify(problem or scalar(), algorithm or weighted(0.5, 0.5), 20, claims=claims, **options)
+        return set(seen)
+
+    assert problems() == problems() and problems().isdisjoint(problems(**EDITS[edit]))
+
+
 def test_a_program_that_is_edited_between_calls_is_read_again():
     limits = [0.1, 0.2]
     problem = scalar(lambda: {"c": pyro.sample("c", dist.Uniform(*limits))})
@@ -81,6 +114,40 @@ def test_instances_that_a_solver_has_seen_cannot_certify_it(tmp_path):
                 ml.certify(scalar({"c": data}), algorithm)
     with pytest.warns(UserWarning, match="200 instances"):
         assert ml.certify(scalar({"c": CURVATURES}), solver).n == 100
+
+
+class Delegating(Simple):
+    def __init__(self, parts):
+        self.parts = parts
+
+    def step(self, alpha, oracle, state, eta):
+        return self.parts["only"][0].deployed.step(self.parts["only"][0].alpha, oracle, state, eta)
+
+
+def test_what_was_seen_travels_with_alpha():
+    problem = scalar({"c": CURVATURES[:200]})
+    solver, picked = ml.learn(problem, Rate()), ml.learn(problem, Rate(), guide=ml.guides.Finite([{"rate": 1.25}]))
+    for algorithm in (
+        ml.Fixed(solver.algorithm, solver.alpha),
+        ml.Fixed(Rate(), {"rate": solver.alpha["rate"].clone()}),
+        ml.Fixed(Rate(), picked.alpha),
+        GradientDescent(float(solver.alpha["rate"])),
+        Delegating({"only": [solver]}),
+        Simple(lambda x, oracle: x - solver.alpha["rate"] * oracle.gradient(x)),
+    ):
+        with pytest.raises(ValueError, match="held-out"):
+            ml.certify(problem, algorithm)
+    assert ml.certify(problem, GradientDescent(1.25)).n == 200
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicates")
+def test_other_columns_do_not_make_an_instance_new():
+    c = CURVATURES[:100]
+    assert ml.certify(scalar({"c": c.repeat(3), "id": range(300)}), GradientDescent(1.0)).n == 100
+    solver = ml.learn(scalar({"c": c, "id": range(100)}), Rate())
+    for data in ({"c": c}, {"c": c, "id": range(100, 200)}, {"c": c, "more": c.sin()}):
+        with pytest.raises(ValueError, match="held-out"):
+            ml.certify(scalar(data), solver)
 
 
 @pytest.mark.filterwarnings("ignore:.*duplicates")

@@ -1,11 +1,14 @@
 import json
+import warnings
 from pathlib import Path
 
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from test_engines import fixed_solver
 from test_learning import FAMILY, own_guide
+from test_programs import Schedule
 from toys import NoisyMomentum, Rate, ridge, scalar
 
 import markov_l2o as ml
@@ -104,6 +107,51 @@ def test_a_users_algorithm_must_be_passed_and_be_the_same(tmp_path):
         ml.load(tmp_path / "solver", scalar())
     with pytest.raises(ValueError, match="other steps"):
         ml.load(tmp_path / "solver", scalar(), Changed())
+
+
+def slowing(after, factor=0.9):
+    return Schedule(lambda x, t, oracle: x - torch.where(t > after, factor, 1.0) * oracle.gradient(x))
+
+
+@pytest.mark.parametrize("after", [3, 40])
+def test_a_change_at_a_later_step_is_refused(after, tmp_path):
+    """The probes are solved within ten steps, so only the endless problem shows the second change."""
+    fixed_solver(scalar(), slowing(after, 1.0)).save(tmp_path / "solver")
+    rewritten = Schedule(lambda x, t, oracle: (2 * x - 2 * oracle.gradient(x)) / 2)
+    assert ml.load(tmp_path / "solver", scalar(), rewritten).solve({"c": 0.5}).steps == 10
+    with pytest.raises(ValueError, match="later in its runs"):
+        ml.load(tmp_path / "solver", scalar(), slowing(after))
+
+
+@pytest.mark.parametrize("name", FORMAT_1)
+def test_other_rounding_is_no_change(name, tmp_path, monkeypatch):
+    problem = FORMAT_1[name]()
+    ml.load(DATA / f"{name}-format-1.safetensors", problem).save(tmp_path / "solver")
+    monkeypatch.setattr("markov_l2o.storage.whole_runs._program", lambda kernel: ["another"])
+    monkeypatch.setattr("markov_l2o.engine.kernel.torch_is_quicker", lambda step: True)
+    assert ml.load(tmp_path / "solver", problem).engine == "torch"
+
+
+def test_format_1_holds_a_users_algorithm_against_its_certificate():
+    assert ml.load(DATA / "own-algorithm-format-1.safetensors", scalar(), slowing(3, 1.0)).solve({"c": 0.5}).solved
+    with pytest.raises(ValueError, match=r"other steps.*steps on average"):
+        ml.load(DATA / "own-algorithm-format-1.safetensors", scalar(), slowing(3, 0.7))
+
+
+def test_format_1_keeps_the_residual_step_that_it_was_certified_at(tmp_path):
+    problem, path = ml.problems.lasso(12, 8), DATA / "default-residual-format-1.safetensors"
+    theta, default = problem.examples[0], problem.replace(stop=ml.stop.residual_below(1e-6))
+    with pytest.warns(UserWarning, match="step 1/smoothness"):
+        solver = ml.load(path, default)
+        solver.save(tmp_path / "solver")
+        solvers = [solver, ml.load(tmp_path / "solver", default)]
+    with warnings.catch_warnings(action="error"):
+        solvers += [
+            ml.load(path, problem),
+            ml.load(path, problem.replace(stop=ml.stop.residual_below(1e-6, "1/smoothness"))),
+        ]
+    expected = fixed_solver(problem, ml.algorithms.FISTA()).solve(theta).steps
+    assert all(solver.solve(theta).steps == expected for solver in solvers)
 
 
 @pytest.mark.parametrize(

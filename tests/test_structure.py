@@ -5,8 +5,8 @@ import markov_l2o as ml
 
 LAYERS = [
     "bounds",
-    "errors files isolation precision progress reach trees",
-    "algorithm instances oracle penalties problem rows stop",
+    "digests errors files isolation labels precision progress reach trees",
+    "algorithm instances oracle penalties problem rows seen stop",
     "engine",
     "process",
     "certificates claims",

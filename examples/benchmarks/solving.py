@@ -36,7 +36,9 @@ def coordinate_descent(problem, instances):
 
     def solve(tolerance, screening, theta):
         x, b = np.zeros(len(gram)), theta["b"]
-        enet_coordinate_descent_gram(x, theta["mu"], 0.0, gram, matrix @ b, b, 10**5, tolerance, generator, 0, 0, screening)
+        enet_coordinate_descent_gram(
+            x, theta["mu"], 0.0, gram, matrix @ b, b, 10**5, tolerance, generator, 0, 0, screening
+        )
         return x
 
     def is_solved(peer, theta):

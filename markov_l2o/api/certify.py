@@ -8,11 +8,14 @@ import torch
 from ..algorithm import Algorithm, Deploys, as_algorithm
 from ..certificates.certificate import Certificate
 from ..certificates.comparison import SpeedUp
+from ..certificates.convergence import ConvergenceConditions
 from ..certificates.data_split import split
 from ..certificates.issuing import Claims, Inquiry, as_questions
-from ..certificates.questions import ConvergenceConditions, Question
+from ..certificates.questions import Question
 from ..certificates.routes import Fresh
 from ..engine.kernel import Engine, Kernel
+from ..engine.reachable import require_reachable
+from ..isolation import plain_torch
 from ..problem import Problem
 from ..process.blocks import run_all
 from ..progress import Report, reporting
@@ -20,6 +23,7 @@ from ..progress import Report, reporting
 _PILOT = 64
 
 
+@plain_torch()
 def certify(
     problem: Problem,
     algorithm: Algorithm | Deploys,
@@ -46,8 +50,13 @@ def certify(
         seen |= as_algorithm(baseline).seen()
     inquiry = Inquiry({name: _with_known_constants(q, algorithm, problem) for name, q in questions.items()}, delta)
     wants_pilot = callable(problem.theta) and any(question.wants_pilot for question in inquiry.questions.values())
-    data = split(problem, _PILOT if wants_pilot else 0, n, seed, "certify", seen)
-    kernel = Kernel(problem, fixed, device=device, engine=engine)
+    kernel, purpose = Kernel(problem, fixed, device=device, engine=engine), "certify"
+    if callable(problem.theta):
+        purpose += inquiry.digest(
+            kernel, None if baseline is None else Kernel(problem, as_algorithm(baseline)).digest()
+        )
+    data = split(problem, _PILOT if wants_pilot else 0, n, seed, purpose, seen, kernel.keys_read)
+    require_reachable(kernel, data.test.n)
     pilot = None if data.prior is None else run_all(kernel, data.prior, inquiry.keep, executor)
     inquiry = inquiry.fixed(kernel, Fresh(), data.n, pilot)
     with reporting(progress) as report:
@@ -60,5 +69,7 @@ def _with_known_constants(question: Question, solver: object, problem: Problem) 
     earlier = getattr(solver, "certificate", {}).get(question.name)
     if callable(problem.theta) or earlier is None or not isinstance(question, ConvergenceConditions):
         return question
-    known = {name: earlier.details.get(name) for name in ("a", "b", "radius") if getattr(question, name) is None}
+    known = {
+        name: earlier.details.get(name) for name in ("a", "b", "radius", "tolerance") if getattr(question, name) is None
+    }
     return dataclasses.replace(question, **known)

@@ -14,8 +14,12 @@ from ..certificates.data_split import Split, split
 from ..certificates.issuing import Askable, Claims, Inquiry, as_question, as_questions, side_by_side
 from ..certificates.questions import Average, Plan
 from ..certificates.routes import FinitePosterior, OneDraw, Route
+from ..digests import digest
 from ..engine.kernel import Engine, Kernel
-from ..isolation import derive, seeded
+from ..engine.memory import require_memory
+from ..engine.reachable import require_reachable
+from ..errors import MistakeError
+from ..isolation import derive, plain_torch, seeded
 from ..learning import svi
 from ..learning.chart import Chart
 from ..learning.checks import require_used
@@ -25,14 +29,17 @@ from ..learning.measures import Drawn, own_prior
 from ..learning.prior import Menu, Trainer
 from ..learning.workshop import Workshop
 from ..problem import Problem
-from ..process.blocks import Problems, run_all
+from ..process.blocks import Problems, run_all, theta_size
 from ..progress import Report, reporting
 from ..solver import Solver
-from ..storage.fingerprint import digest, job_name
 
 _PILOT = 200
 
+_COPIES_IN_LEARNING = 250
+"""Learning on large pictures was measured to hold about so many arrays the size of x and θ, each with a copy."""
 
+
+@plain_torch()
 def learn(
     problem: Problem,
     algorithm: Algorithm | Deploys | None = None,
@@ -63,10 +70,15 @@ def learn(
     first, deploy = menu.candidates[0], Deploy(deploy)
     target, inquiry = _inquiry(objective, claims, delta)
     kernel, chart = Kernel(problem, first, device=device, engine=engine), Chart(problem, first)
-    # A prior that was edited after seeing a result must not meet that result's problems again under the same seed.
-    own = callable(problem.theta) and (algorithm is not None or guide is not None)
-    purpose = digest("learn", kernel.alpha.example, guide) if own else "learn"
-    data = split(problem, _default_n_prior(problem, n) if n_prior is None else n_prior, n, seed, purpose, first.seen())
+    listed = [list(candidate.items()) for candidate in getattr(guide, "candidates", None) or ()]
+    job = inquiry.digest(kernel, target, guide, deploy, len(menu.candidates), digest(listed))
+    n_prior, purpose = (
+        _default_n_prior(problem, n) if n_prior is None else n_prior,
+        "learn" + job * callable(problem.theta),
+    )
+    data = split(problem, n_prior, n, seed, purpose, first.seen(), kernel.keys_read)
+    require_memory(_COPIES_IN_LEARNING * (problem.dimension + theta_size(problem)), "learning", "use a smaller problem")
+    require_reachable(kernel, data.test.n)
     require_used(chart, kernel)
     family = as_family(guide, chart)
     trained = data.prior is not None and not family.keeps_own_prior(chart)
@@ -75,8 +87,8 @@ def learn(
 
     journal = None
     if checkpoint is not None:
-        settings = data.test.seed, data.test.n, data.prior and data.prior.n, delta, len(menu.candidates)
-        journal = Path(checkpoint, f"{job_name(kernel, data.used, settings, family, target)}.checkpoint")
+        name = digest(job, data.test.seed, data.test.n, n_prior, sorted(data.used.instances), engine)
+        journal = Path(checkpoint, f"learn-{name}.checkpoint")
     with reporting(progress) as report:
         workshop = Workshop(derive(data.test.seed, "training"), kernel.device, engine, executor, report, journal)
         try:
@@ -136,7 +148,10 @@ def _learn(
     posterior = prior
     history: list[float] = []
     if chart.size:
+        before = trees.apply(torch.clone, read := chart.law.reach().tensors)
         fitted, history = svi.fit(measure, family, svi.Evidence(chart, target, data.test, workshop), trained, seconds)
+        if not trees.same(before, read):
+            raise MistakeError("fitting the guide changed a tensor that the prior reads; give the guide a copy of it")
         posterior = Drawn(chart, fitted, data.used)
     workshop.save()
 

@@ -11,8 +11,9 @@ from .. import instances, trees
 from ..algorithm import Algorithm, Deploys, as_algorithm
 from ..certificates.data_split import MAX_PROBLEMS
 from ..engine.kernel import Engine, Kernel
+from ..engine.reachable import require_reachable
 from ..errors import whole_number
-from ..isolation import derive
+from ..isolation import derive, plain_torch
 from ..problem import Problem
 from ..process.blocks import Problems, run_all
 from ..process.runs import KEEPABLE, Runs
@@ -21,6 +22,7 @@ from ..progress import Report, reporting
 KEEP = ("loss", "residual", "theta", "x")
 
 
+@plain_torch()
 def sample(
     problem: Problem,
     algorithm: Algorithm | Deploys,
@@ -46,6 +48,7 @@ def sample(
     total = None if callable(problem.theta) else instances.count(problem.theta)
     n = whole_number("n", (total or 1000) if n is None else n, 1, MAX_PROBLEMS)
     kernel = Kernel(problem, as_algorithm(algorithm), device=device, engine=engine)
+    require_reachable(kernel, n)
     data = None if total is None else problem.theta
     if total is not None and n != total:
         data = trees.take(data, np.random.default_rng(root).choice(total, n, replace=n > total))

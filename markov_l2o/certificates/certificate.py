@@ -5,10 +5,11 @@ import decimal
 import html
 import json
 import math
+import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TextIO
 
 _LABELS = {
     "problem": "Problem class",
@@ -23,6 +24,19 @@ _LABELS = {
     "log_density_ratio": "ln(dρ/dπ)(α)",
     "seed": "Seed",
 }
+
+
+_SPELLED = {
+    "τ": "tau", "δ": "delta", "ρ": "rho", "π": "pi", "α": "alpha", "θ": "theta", "γ": "gamma", "λ": "lambda",
+    "‖": "||", "×": "x",
+}  # fmt: skip
+
+
+def printable(text: str, stream: TextIO | None = None) -> str:
+    """`text` in the letters that standard output can encode, which on a Windows pipe are those of cp1252."""
+    encoding = getattr(stream or sys.stdout, "encoding", None) or "utf-8"
+    letters = (letter if letter.encode(encoding, "ignore") else _SPELLED.get(letter, letter) for letter in text)
+    return "".join(letters).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def outwards(value: float, upper: bool, digits: int = 4) -> str:
@@ -102,6 +116,11 @@ class Certificate(Mapping[str, Claim]):
         return [(label, f"{value:.4g}" if isinstance(value, float) else str(value)) for label, value in facts.items()]
 
     def __repr__(self) -> str:
+        return printable(self.text())
+
+    def text(self) -> str:
+        """The certificate in words. Printing it spells out the symbols that standard output cannot encode."""
+
         def wrap(text: str, first: str = "") -> str:
             return textwrap.fill(text, 100, initial_indent=first, subsequent_indent=" " * len(first))
 

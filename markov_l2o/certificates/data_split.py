@@ -1,5 +1,6 @@
 """Keeping the problems that certify apart from those that shaped the algorithm."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -30,8 +31,13 @@ class Split(NamedTuple):
         return self.test.n if self.distinct is None else int(self.distinct.sum())
 
 
-def split(problem: Problem, n_prior: int, n: int | None, seed: int, purpose: str, seen: Seen) -> Split:
-    """Prior and certification problems. Neither repeats a stream of draws that is `seen` or has another purpose."""
+def split(
+    problem: Problem, n_prior: int, n: int | None, seed: int, purpose: str, seen: Seen, read: Collection[str] = ()
+) -> Split:
+    """Prior and certification problems. Neither repeats a stream of draws that is `seen` or has another purpose.
+
+    Instances are copies if they agree in the entries that runs `read`, whatever else they hold.
+    """
     n_prior = whole_number("n_prior", n_prior, 0, MAX_PROBLEMS)
     n = None if n is None else whole_number("n", n, 1, MAX_PROBLEMS)
     require_memory(12 * (n or 0), f"a certificate on {n or 0:,} problems", "use a smaller n")
@@ -46,10 +52,13 @@ def split(problem: Problem, n_prior: int, n: int | None, seed: int, purpose: str
         wanted = f"n_prior = {n_prior:,} and n = {n:,} need" if n else f"n_prior = {n_prior:,} and the certificate need"
         raise ValueError(f"there are only {total:,} instances, but {wanted} more; lower them or add instances")
     order = np.random.default_rng(root).permutation(total)[: n_prior + (n or total)]  # The file may be sorted.
-    digests = instances.digests(problem.theta)[order]
+    own = tuple(sorted(read or problem.theta))
+    earlier = {tuple(keys) for keys in seen.columns if problem.theta.keys() >= set(keys)}
+    digests = {keys: instances.digests(problem.theta, keys)[order] for keys in {own, *earlier}}
     new = np.zeros(len(order), dtype=bool)
-    new[np.unique(digests, return_index=True)[1]] = True
-    new = (new & ~np.isin(digests, np.array(list(seen.instances), dtype=np.int64)))[n_prior:]
+    new[np.unique(digests[own], return_index=True)[1]] = True
+    known = np.array(list(seen.instances), dtype=np.int64)
+    new = (new & ~np.isin(list(digests.values()), known).any(0))[n_prior:]
     if new.sum() < LEAST_INSTANCES:
         raise ValueError(
             f"too few instances: {new.sum()} of the {total:,} can certify, but at least {LEAST_INSTANCES} must; "
@@ -57,4 +66,6 @@ def split(problem: Problem, n_prior: int, n: int | None, seed: int, purpose: str
         )
     prior = Problems.given(problem, trees.take(problem.theta, order[:n_prior]), seeds[0]) if n_prior else None
     test = Problems.given(problem, trees.take(problem.theta, order[n_prior:]), seeds[1])
-    return Split(prior, test, None if new.all() else new, Seen(frozenset([root]), frozenset(digests.tolist())))
+    return Split(
+        prior, test, None if new.all() else new, Seen(frozenset([root]), frozenset(digests[own].tolist()), (own,))
+    )

@@ -12,9 +12,11 @@ import numpy as np
 import torch
 
 from .. import instances
+from ..algorithm import Algorithm
 from ..bounds.numerics import Array, confidence_cost
+from ..digests import digest, settings_digest
 from ..engine.kernel import Kernel
-from ..engine.law import Law
+from ..engine.law import Law, theta_law
 from ..problem import Problem
 from ..process import events, functionals
 from ..process.blocks import Block, map_blocks, run_block
@@ -22,8 +24,9 @@ from ..process.runs import Runs, Setting
 from ..progress import Report
 from .budgets import Band
 from .certificate import Certificate
+from .convergence import ConvergenceConditions
 from .data_split import Split
-from .questions import ConvergenceConditions, Mean, Plan, Question, Share
+from .questions import Mean, Plan, Question, Share
 from .routes import Evidence, Route
 
 Askable = Question | functionals.Functional | events.Event | str
@@ -95,6 +98,15 @@ class Inquiry:
     @property
     def keep(self) -> set[str]:
         return {name for question in self.questions.values() for name in question.keep}
+
+    def digest(self, kernel: Kernel, *others: Any) -> str:
+        """A name that changes with the problem, the algorithm, its prior, the questions and any `others`.
+
+        It salts the stream of a θ program, so that nothing edited after seeing a result meets that result's problems.
+        """
+        law, questions = theta_law(kernel.problem), self.questions.values()
+        asked = settings_digest(*questions, *others, ignoring=(Algorithm, Problem))
+        return digest(kernel.digest(), law and law.digest(), asked, self.delta)
 
     def fixed(self, kernel: Kernel, route: Route, n: int, pilot: Runs | None) -> "Inquiry":
         plan = Plan(kernel, route, n, self.share, pilot)

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from ..bounds.numerics import Array
@@ -152,66 +151,10 @@ class Share(Average):
         does = (
             f"are solved within {setting.t_max} steps" if self.event == events.solved else f"give a run in {self.name}"
         )
-        return _share(values[0], self.theorem, evidence, does)
+        return share_claim(values[0], self.theorem, evidence, does)
 
 
-def _share(outside: Array, theorem: Theorem | None, evidence: Evidence, does: str) -> Claim:
+def share_claim(outside: Array, theorem: Theorem | None, evidence: Evidence, does: str) -> Claim:
     bound = max(math.nextafter(1 - evidence.upper(outside, theorem, True), 0), 0.0)
     share, method = 1 - evidence.mean(outside), evidence.route.method(theorem, True)
     return Claim(bound, share, evidence.delta, method, f"At least {percent(bound)} of problems {does}.", percent(share))
-
-
-@dataclass(frozen=True)
-class ConvergenceConditions(Average):
-    """What share of runs lies in A_desc ∩ A_rerr ∩ A_bd?
-
-    Constants that are left out are set, with a wide margin, from runs on other problems. If there are none, they are
-    a = 1e-8 and b = radius = 1e8.
-    """
-
-    a: float | None = None
-    b: float | None = None
-    radius: float | None = None
-    theorem: Theorem | None = None
-
-    @property
-    def name(self) -> str:
-        return "convergence_conditions"
-
-    @property
-    def wants_pilot(self) -> bool:
-        return None in (self.a, self.b, self.radius) or super().wants_pilot
-
-    def fixed(self, plan: Plan) -> Self:
-        def constant(given: float | None, field: str, margin: float, default: float) -> float:
-            values = torch.zeros(0) if plan.pilot is None else plan.pilot.ledger[field][~plan.pilot.failed]
-            values = margin * values[(values > 0) & values.isfinite()].double()
-            if given is not None or not len(values):
-                return default if given is None else given
-            return float(outwards(float(values.max() if margin > 1 else values.min()), upper=margin > 1, digits=1))
-
-        a, b = constant(self.a, "descent", 0.01, 1e-8), constant(self.b, "relative_error", 100, 1e8)
-        settled = dataclasses.replace(self, a=a, b=b, radius=constant(self.radius, "radius", 10, 1e8))
-        settled._events()
-        return Average.fixed(settled, plan)
-
-    def _events(self) -> dict[str, Event]:
-        assert self.a is not None and self.b is not None and self.radius is not None
-        parts = events.descent(self.a), events.relative_error(self.b), events.bounded(self.radius)
-        return dict(zip(("descent", "relative_error", "bounded"), parts, strict=True))
-
-    def measure(self, runs: Runs, seed: int) -> Tensor:
-        outside = torch.stack([*(~event(runs) for event in self._events().values()), runs.failed])
-        return torch.cat([outside.any(0, keepdim=True), outside]).double()
-
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
-        does = (
-            "give a run that meets the conditions for convergence up to its last step: each move lowers the loss "
-            f"enough (a = {self.a:g}), is long enough for its gradient (b = {self.b:g}) and stays within "
-            f"{self.radius:g} of the start"
-        )
-        claim = _share(values[0], self.theorem, evidence, does)
-        failures = dict(zip([*self._events(), "finishing"], map(evidence.mean, values[1:]), strict=True))
-        causes = "".join(f"; {share:.2%} fail {name}" for name, share in failures.items() if share)
-        details = {"a": self.a, "b": self.b, "radius": self.radius, "failures": failures}
-        return dataclasses.replace(claim, observed=claim.observed + causes, details=details)

@@ -1,5 +1,6 @@
 """The command line. Nothing heavy is imported until a command runs, so `--help` is quick."""
 
+import io
 import sys
 import warnings
 from functools import partial
@@ -173,6 +174,9 @@ def export(
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A Windows pipe cannot encode Greek letters.
+            stream.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="markov-l2o", standalone_mode=False)

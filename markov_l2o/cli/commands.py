@@ -16,6 +16,7 @@ import markov_l2o as ml
 
 from .. import instances
 from ..algorithm import as_algorithm
+from ..certificates.certificate import printable
 from ..engine.kernel import Kernel
 from ..files import replacing, write_all
 from ..learning.workshop import checkpoints_kept
@@ -40,7 +41,7 @@ def running(scheduler: str | None) -> Iterator[Executor | None]:
 
 
 def show(stream: TextIO, as_json: bool, certificate: ml.Certificate) -> None:
-    print(certificate.to_json() if as_json else certificate, file=stream, flush=True)
+    print(certificate.to_json() if as_json else printable(certificate.text(), stream), file=stream, flush=True)
 
 
 def _sizes(spec: str, problem: ml.Problem, options: dict[str, Any]) -> dict[str, Any]:

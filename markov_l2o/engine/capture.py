@@ -11,7 +11,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -132,8 +134,9 @@ def _snapshot(tensor: Tensor) -> Tensor:
     return compact.resolve_conj().clone().expand(tensor.shape)
 
 
-def _bytes(tensor: Tensor) -> bytes:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True).tobytes()
+def _bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    numbers = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    return np.ascontiguousarray(numbers).reshape(-1).view(np.uint8)
 
 
 def _positions(tensor: Tensor, owner: Tensor) -> Tensor:
@@ -188,9 +191,9 @@ class _Recorder(Mode):
         if tensor.layout != torch.strided:
             return Value(tuple(tensor.shape), tensor.dtype, _snapshot(tensor))
         numbers = _bytes(tensor)
-        alike = self.constants.setdefault((tensor.shape, tensor.dtype, zlib.crc32(numbers)), [])
+        alike = self.constants.setdefault((tensor.shape, tensor.dtype, zlib.crc32(numbers.data)), [])
         for value in alike:
-            if value.constant is not None and _bytes(value.constant) == numbers:
+            if value.constant is not None and np.array_equal(_bytes(value.constant), numbers):
                 return value
         alike.append(Value(tuple(tensor.shape), tensor.dtype, _snapshot(tensor)))
         return alike[-1]

@@ -1,5 +1,6 @@
 """A captured function: a straight list of pure torch operations on tensors of fixed shapes."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -102,6 +103,31 @@ class Graph:
     def used(self) -> set[Value]:
         """The values that some call reads, and the outputs."""
         return {value for call in self.calls for value in call.operands} | set(self.outputs)
+
+    def digest(self) -> str:
+        """A hash of the calls and the constants. Those are read in single precision, since machines round apart."""
+        total, numbers = hashlib.sha256(), {value: number for number, value in enumerate(self.inputs)}
+
+        def name(value: Value) -> str:
+            if value.constant is not None and value not in numbers:
+                entries = (
+                    value.constant
+                    if value.constant.layout == torch.strided
+                    else value.constant.to_sparse_coo().coalesce().values()
+                )
+                total.update(
+                    entries.to(torch.complex64 if entries.is_complex() else torch.float32)
+                    .contiguous()
+                    .numpy()
+                    .reshape(-1)
+                    .data
+                )
+            return f"{numbers.setdefault(value, len(numbers))} {value.shape} {value.dtype}"
+
+        for call in self.calls:
+            total.update(repr((call.name, call.arguments(name), [v and name(v) for v in call.results])).encode())
+        total.update(repr([name(value) for value in self.outputs]).encode())
+        return total.hexdigest()
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         """Replay the calls in torch, on the device of the inputs."""

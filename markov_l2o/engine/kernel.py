@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
@@ -12,16 +12,22 @@ from torch import Tensor
 
 from .. import trees
 from ..algorithm import Algorithm, Alpha
+from ..digests import digest
 from ..errors import MistakeError, caller_level
-from ..isolation import LOCK, seeded
+from ..instances import Watched
+from ..isolation import LOCK, plain_torch, seeded
 from ..precision import CPU
 from ..problem import Problem
+from ..reach import changes
 from .capture import Uncapturable, capture
-from .dry_run import call_limit, dry_run
+from .counting import call_limit
+from .dry_run import dry_run
+from .gradients import Trust
 from .graph import Graph
 from .job import Runner
 from .law import Law
 from .lockstep import Lockstep
+from .memory import require_memory
 from .native.choice import torch_is_quicker
 from .native.lowering import Unsupported
 from .native.program import Program, lower
@@ -32,6 +38,9 @@ Engine = Literal["native", "torch"]
 
 _NUMBERS_PER_OPERATION = 40_000
 """A batch in torch gives the average operation about this much to do: enough to hide overhead, and still in cache."""
+
+_COPIES_IN_A_RUN = 20
+"""Even gradient descent holds about so many arrays the size of x and θ, while it is checked and captured."""
 
 _IN_TORCH = "It runs in torch, which takes roughly 100 times as long for one instance and 5 times as long for a batch."
 _ONE_BY_ONE = "It runs in torch, one instance at a time, which takes roughly 100 to 1,000 times as long."
@@ -81,6 +90,8 @@ class Kernel:
         engine: Engine | None = None,
     ) -> None:
         self.problem, self.algorithm, self.device, self.forced = problem, algorithm, _checked(device, engine), engine
+        size = problem.dimension + sum(value.numel() for value in problem.examples[0].values())
+        require_memory(_COPIES_IN_A_RUN * size, f"a run on {size:,} numbers of x and θ", "use a smaller problem")
         shape = torch.zeros(problem.dimension, dtype=problem.dtype)
         self.alpha = Law(partial(algorithm.prior, problem), "prior", problem.dtype)
         self.noise = Law(partial(algorithm.noise, problem, shape), "noise", problem.dtype)
@@ -91,8 +102,52 @@ class Kernel:
         transition = Transition(problem, algorithm, shared, detailed, {})
         self.transition, self.layout = dry_run(transition, self.own(self.alpha.example), self.noise.example)
         self.graphs, self.obstacle = _captured(self.transition, self.layout)
+        self._relied_on = self._values_relied_on()
         self.call_limit = call_limit(self.transition, self.layout, self.graphs is not None) if detailed else None
         """The most oracle calls that a run can make, unless Python's control flow decides their number."""
+
+    def _values_relied_on(self) -> dict[str, Hashable]:
+        """What code that was not captured can reach, but for what it changes itself, such as a count of its calls."""
+        before = self._reached()
+        if self.graphs is None:
+            with plain_torch(), seeded(0):
+                self.layout.step(
+                    self.transition, CPU, *trees.apply(torch.clone, trees.leaves((self.layout.carry, self.layout.eta)))
+                )
+        changed = {path.removeprefix("len(").removesuffix(")") for path in changes(before, self._reached())}
+        return {path: value for path, value in before.items() if not any(name in path for name in changed)}
+
+    def _reached(self) -> dict[str, Hashable]:
+        parts = [law.reach() for law in (self.alpha, self.noise) if not law.vectorised]
+        parts += [self.transition.reach()] if self.graphs is None else []
+        return {
+            f"{path}{' ' * number}": value for number, part in enumerate(parts) for path, value in part.state().items()
+        }
+
+    def require_unchanged(self) -> None:
+        """Code that runs as written has no copy of what it reads, so that must still be as it was."""
+        now = self._reached() if self._relied_on else {}
+        if changed := [path.strip() for path, value in self._relied_on.items() if now.get(path, value) != value]:
+            raise ValueError(
+                f"`{changed[0]}` has changed since this solver was made, so its certificate would not apply; "
+                "set it back, or learn again"
+            )
+
+    @cached_property
+    def keys_read(self) -> tuple[str, ...]:
+        """The entries of θ that a run looks at."""
+        theta = Watched(self.layout.start.theta)
+        with plain_torch(), seeded(0), self.transition.context():
+            carry = dataclasses.replace(self.transition, trust=Trust()).begin(self.layout.start._replace(theta=theta))[
+                0
+            ]
+            dataclasses.replace(self.transition, trust=Trust()).advance(carry, self.layout.eta)
+        return tuple(key for key in self.layout.start.theta if key in theta.read)
+
+    def digest(self) -> str:
+        """A name that changes whenever the runs would."""
+        program = [graph.digest() for graph in self.graphs] if self.graphs else list(self._relied_on.values())
+        return digest(program, self.problem.t_max, self.alpha.digest(), self.noise.digest())
 
     def on(self, device: str | torch.device, engine: Engine | None) -> "Kernel":
         """The same capture, for another device or engine."""

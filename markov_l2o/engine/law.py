@@ -15,8 +15,9 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .. import trees
+from ..digests import digest
 from ..errors import MistakeError, blaming
-from ..isolation import Stream, derive, global_generators, plain_torch, reseed, seeded, state_of
+from ..isolation import Stream, derive, plain_torch, reseed, seeded, state_of
 from ..problem import Problem
 from ..reach import Reach, changed_by
 from ..trees import Tree
@@ -84,12 +85,12 @@ class Law:
         self._program, self.what, self.dtype = program, what, dtype
         self._parameters: dict[str, Tensor] = {}
         with plain_torch(), seeded(0, self._own_generators), blaming(what):
-            trace, self._is_opaque = poutine.trace(self.run).get_trace(), self._reach().opaque
+            trace, self._is_opaque = poutine.trace(self.run).get_trace(), self.reach().opaque
             self.sites = latent_sites(trace)
             self.example: Tree = trees.apply(torch.clone, trace.nodes["_RETURN"]["value"])
             self._spec = trees.flatten(self.example)[1]
             values = [torch.as_tensor(site["value"]) for site in self.sites.values()]
-            generators = [*global_generators(), *self._own_generators]
+            generators = self.reach().all_generators
             self.replayable = not draws_from(generators, lambda: self._given(*values)) and trees.same(
                 self._given(*values), self.example
             )
@@ -107,11 +108,11 @@ class Law:
 
     @cached_property
     def _own_generators(self) -> list[Any]:
-        with plain_torch(), seeded(0, self._reach().generators.values()), blaming(self.what):
+        with plain_torch(), seeded(0, self.reach().generators.values()), blaming(self.what):
             self.run()  # The first call may make a generator, or fill a cache.
-        return list(self._reach().generators.values())
+        return list(self.reach().generators.values())
 
-    def _reach(self) -> Reach:
+    def reach(self) -> Reach:
         reach = Reach(self._program)
         if reach.iterators:
             raise self._dependent(f"reads the iterator `{reach.iterators[0]}`")
@@ -120,6 +121,14 @@ class Law:
     def _dependent(self, cause: str) -> MistakeError:
         mend = "pass recorded instances as theta, or pick" if self.what == "theta" else "draw"
         return MistakeError(f"{self.what} {cause}, so its draws are not independent; {mend} with pyro.sample")
+
+    def digest(self) -> str:
+        """A hash of a few draws, and of densities at the sites, which show even a small change."""
+        with plain_torch():
+            values = self.draw_leaves(_TRIAL_DRAWS, 0)
+            sites = [site for site in self.sites.values() if hasattr(site["fn"], "log_prob")]
+            densities = [site["fn"].log_prob(site["value"]) for site in sites]
+        return digest(values, densities, self._graph and self._graph.digest())
 
     def program(self) -> Tree:
         with _AsWritten(self.what, self._parameters):

@@ -53,7 +53,9 @@ def open_ledger(oracle: Oracle, x: Tensor, horizon: Tensor, detailed: bool) -> L
             "relative_error": zero,
             "radius": zero,
             "stationarity": _stationarity(oracle, x),
-            "last_move": ledger["steps"],
+            "first_stationarity": _stationarity(oracle, x),
+            "rest": ledger["steps"],
+            "longest_rest": ledger["steps"],
         }
     return ledger
 
@@ -64,6 +66,7 @@ def update_ledger(ledger: Ledger, oracle: Oracle, x: Tensor) -> Ledger:
     if "calls" in ledger:
         distance, stationarity = (x - ledger["x"]).norm(), _stationarity(oracle, x)
         stalled = distance == 0
+        rest = torch.where(stalled & (stationarity != 0), ledger["rest"] + 1, 0)
         descent = (ledger["loss"] - new["loss"] + slack(ledger["loss"])) / (distance * distance)
         new |= {
             "calls": ledger["calls"] + oracle.memo.calls,
@@ -71,6 +74,7 @@ def update_ledger(ledger: Ledger, oracle: Oracle, x: Tensor) -> Ledger:
             "relative_error": torch.maximum(ledger["relative_error"], torch.where(stalled, 0, stationarity / distance)),
             "radius": torch.maximum(ledger["radius"], (x - oracle.problem.initial_point(oracle.theta)).norm()),
             "stationarity": stationarity,
-            "last_move": torch.where(stalled, ledger["last_move"], new["steps"]),
+            "rest": rest,
+            "longest_rest": torch.maximum(ledger["longest_rest"], rest),
         }
     return ledger | new

@@ -12,11 +12,12 @@ from torch import Tensor
 from .. import trees
 from ..algorithm import Alpha
 from ..instances import Theta
-from ..isolation import cores, lock_is_held, plain_torch
+from ..isolation import cores, lock_is_held, plain_torch, seeded
 from .draws import Draws, Noise
+from .gradients import require_true
 from .job import CURVE_FIELDS, Job
 from .kernel import Kernel
-from .ledger import Ledger
+from .ledger import Ledger, Status
 from .transition import Start
 
 _LARGEST_FREED = 31 * 2**20
@@ -68,6 +69,7 @@ def rollout(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Outcome
         shards = [range(first, min(first + size, n)) for first in range(0, n, size)]
         # Under the lock, another thread could not draw from users' programs.
         _side_by_side(run, shards, job, min(cores(), len(shards)) if runner.threaded and not lock_is_held() else 1)
+        _verify_solutions(kernel, batch, job)
         kept = {"theta": batch.theta, "x": problem.unflatten(job.ledger["x"])} | _curves(kernel, job)
         if alphas:
             kept["alpha"] = trees.concatenate([alphas[first] for first in sorted(alphas)])
@@ -75,6 +77,15 @@ def rollout(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Outcome
     return Outcome(
         ledger, {name: kept[name] for name in kept if name in keep}, job.errors.get(min(job.errors, default=0))
     )
+
+
+def _verify_solutions(kernel: Kernel, batch: Batch, job: Job) -> None:
+    """Where the gradient could miss a part of the loss, no run counts as solved by it until differences agree."""
+    if kernel.transition.trust.doubtful and kernel.problem.rule.uses_gradient:
+        with seeded(0), kernel.transition.context():
+            for run in (job.ledger["status"] == Status.SOLVED.value).nonzero()[:, 0].tolist():
+                theta = kernel.layout.start.theta | trees.take(batch.theta, run)
+                require_true(kernel.transition.oracle(theta), job.ledger["x"][run])
 
 
 def _start(kernel: Kernel, batch: Batch, runs: range, horizon: int) -> Start:
@@ -87,7 +98,7 @@ def _start(kernel: Kernel, batch: Batch, runs: range, horizon: int) -> Start:
     else:
         alpha = trees.take(kernel.own(batch.alpha), rows)
     x = example.x if batch.start is None else batch.start[rows]
-    theta = {key: batch.theta[key][rows] for key in example.theta}
+    theta = {key: batch.theta[key][rows] if key in batch.theta else like for key, like in example.theta.items()}
     start = Start(torch.tensor(horizon), torch.tensor(batch.start is not None), x, theta, alpha)
     return trees.apply(lambda leaf, like: leaf.to("cpu", like.dtype).expand(len(runs), *like.shape), start, example)
 

@@ -48,7 +48,7 @@ class Single:
         self._task = native.task(range(1), [leaf[None] for leaf in leaves], ledger, {})
 
         self._reals, self._start = reals.numpy(), trees.unflatten([leaf.numpy() for leaf in leaves], spec)
-        self._theta = list(self._start.theta.items())
+        self._theta = [(key, self._start.theta[key]) for key in kernel.keys_read or example.theta]
         self._point = trees.apply(Tensor.numpy, self._problem.unflatten(torch.from_numpy(self._start.x)))
         self._x = trees.apply(Tensor.numpy, self._problem.unflatten(ledger["x"][0]))
         self._loss, self._steps, self._status = (ledger[name][0].numpy() for name in ("loss", "steps", "status"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ from ..instances import Theta
 from ..oracle import Oracle
 from ..precision import CPU, Promote
 from ..problem import Problem
+from ..reach import Reach
+from .gradients import Trust
 from .ledger import Ledger, open_ledger, update_ledger
 
 
@@ -65,6 +67,14 @@ class Transition:
     prepaid: frozenset[int] = frozenset()
     promoted: bool = False
     vectorised: bool = False
+    trust: Trust = field(default_factory=Trust)
+
+    def reach(self) -> Reach:
+        """What the code of a run can reach."""
+        return Reach(self.algorithm.init, self.algorithm.step, *self.problem.functions, ignoring=(Problem,))
+
+    def oracle(self, theta: Theta) -> Oracle:
+        return Oracle(self.problem, theta, vectorised=self.vectorised, smooth=self.trust.smooth)
 
     def context(self, device: torch.device = CPU) -> AbstractContextManager[Any]:
         """The mode in which users' code must run."""
@@ -72,7 +82,7 @@ class Transition:
 
     def begin(self, start: Start) -> tuple[Carry, Oracle]:
         horizon, warm, x, theta, alpha = start
-        oracle = Oracle(self.problem, theta, vectorised=self.vectorised)
+        oracle = self.oracle(theta)
         x = torch.where(warm, x, self.problem.initial_point(theta))
         state = self._checked(self.algorithm.init(self.shared | alpha, self._counting(oracle), x), "init")
         memory = self._remember(oracle, state)
@@ -80,7 +90,7 @@ class Transition:
         return Carry(ledger, state, memory, theta, alpha), oracle
 
     def advance(self, carry: Carry, eta: Any) -> tuple[Carry, Oracle]:
-        oracle = Oracle(self.problem, carry.theta, vectorised=self.vectorised)
+        oracle = self.oracle(carry.theta)
         before = trees.leaves(carry.state)
         for position, known in carry.memory.items():
             point = oracle.memo.at(before[position])

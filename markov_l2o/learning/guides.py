@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..engine.law import draws_from, latent_sites
 from ..errors import MistakeError, blaming, whole_number
-from ..isolation import global_generators, seeded
+from ..isolation import seeded
 from ..problem import Problem
 from ..reach import Reach
 from .chart import Chart
@@ -153,7 +153,7 @@ class Program(Family):
         with seeded(0), pyro.get_param_store().scope(), _OwnParameters(), blaming("the guide"):
             sites = latent_sites(poutine.trace(program).get_trace())
             replayed = poutine.condition(program, {name: site["value"] for name, site in sites.items()})
-            is_random = draws_from([*global_generators(), *Reach(program).generators.values()], replayed)
+            is_random = draws_from(Reach(program).all_generators, replayed)
         if sites.keys() != chart.shapes.keys() or is_random:
             raise MistakeError(
                 f"the guide must sample exactly the prior's sites {list(chart.shapes)}, with no auxiliary latents or "

@@ -105,6 +105,3 @@ class Drawn(Wrapper):
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
         return {}
-
-    def seen(self) -> Seen:
-        return self.data | self.inner.seen()

@@ -28,6 +28,9 @@ from .evaluation import Evaluator
 UNROLL = 6
 """Steps to differentiate through. Fewer reward a caution that stalls long runs."""
 
+_LEAST_POOL, _MOST_NUMBERS_HELD = 4, 2**26
+"""Differentiating holds all that the pool's steps write, and several times that on the way back: about 2 GB at most."""
+
 _PASSES = 2.2
 """A step and its gradient take about so many times the operations of a step."""
 
@@ -40,14 +43,16 @@ def _log_error(oracle: Oracle) -> Tensor:
 
 
 def can_differentiate(kernel: Kernel) -> bool:
-    """Whether pathwise gradients can flow through a step. torch.func refuses some of users' own autograd functions."""
+    """Whether pathwise gradients can flow through a step and fit in memory."""
     problem, start = kernel.problem, kernel.layout.start
     if kernel.graphs is None or Lockstep.obstacle(kernel.graphs) or not problem.differentiable:
+        return False
+    if _LEAST_POOL * UNROLL * kernel.cost[1] > _MOST_NUMBERS_HELD:
         return False
     try:
         with seeded(0), kernel.transition.context():
             torch.vmap(Oracle(problem, start.theta, vectorised=True).gradient)(problem.initial_point(start.theta)[None])
-    except RuntimeError:
+    except RuntimeError:  # torch.func refuses some of users' own autograd functions.
         return False
     return True
 
@@ -58,7 +63,7 @@ class Pool:
     def __init__(self, evaluator: Evaluator, rows: Tensor, horizon: int) -> None:
         self.chart, self.kernel, self.workshop = evaluator.chart, evaluator.kernel, evaluator.workshop
         self.theta, self.rows, self.horizon = evaluator.theta, rows, horizon
-        self.size = max(4, min(32, 2**22 // (self.kernel.cost[1] + 8 * self.chart.size)))
+        self.size = max(_LEAST_POOL, min(32, 2**22 // (self.kernel.cost[1] + 8 * self.chart.size)))
         self.generator = self.workshop.generator()
         carry = self.kernel.layout.carry._replace(alpha={})
         carry = carry._replace(ledger=carry.ledger | {"status": torch.tensor(Status.SOLVED.value)})

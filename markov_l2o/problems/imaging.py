@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import stop
 from ..instances import Theta
 from ..problem import Problem
-from .images import crops
+from .crops import crops
 from .least_squares import l1_least_squares, normal, uniform
 
 GAUSSIAN = ((1, 4, 7, 4, 1), (4, 16, 26, 16, 4), (7, 26, 41, 26, 7), (4, 16, 26, 16, 4), (1, 4, 7, 4, 1))

@@ -13,8 +13,12 @@ import torch
 from pyro.poutine import Trace
 from torch import Tensor
 
+from ..errors import whole_number
 from .functionals import for_each_run, runs_of
 from .runs import Runs
+
+RESTS = 30
+"""Steps in a row that may leave x in place. In so many, halving a step covers nine orders of magnitude."""
 
 
 @dataclass(frozen=True)
@@ -65,18 +69,12 @@ def descent(a: float) -> Event:
     return _condition("descent", a, lambda ledger: ledger["descent"] >= a)
 
 
-def relative_error(b: float) -> Event:
-    """A_rerr: ‖v_{t+1}‖ ≤ b·d_t at every step, and the run does not end stalled.
-
-    A run ends stalled if x did not move in the last tenth of its steps, although v is not zero.
-    """
-
-    def holds(ledger: dict[str, Tensor]) -> Tensor:
-        idle = ledger["steps"] - ledger["last_move"]
-        stalled = (idle > 0) & (10 * idle >= ledger["steps"]) & (ledger["stationarity"] != 0)
-        return (ledger["relative_error"] <= b) & ~stalled
-
-    return _condition("relative_error", b, holds)
+def relative_error(b: float, rests: int = RESTS) -> Event:
+    """A_rerr: ‖v_{t+1}‖ ≤ b·d_t at every move, and x rests at most `rests` steps in a row unless v is zero."""
+    rests = whole_number("rests", rests, 0)
+    return _condition(
+        "relative_error", b, lambda ledger: (ledger["relative_error"] <= b) & (ledger["longest_rest"] <= rests)
+    )
 
 
 def bounded(radius: float) -> Event:

@@ -19,7 +19,7 @@ from ..engine.law import Law, theta_law
 from ..engine.memory import require_memory
 from ..engine.rollout import Batch
 from ..errors import MistakeError, whole_number
-from ..isolation import seeded
+from ..isolation import plain_torch, seeded
 from ..problem import Problem
 from ..rows import Subset
 from ..trees import Tree
@@ -38,6 +38,7 @@ def model(
     kernel, law = Kernel(problem, as_algorithm(algorithm), engine=engine), theta_law(problem)
     eta_size = sum(leaf.numel() for leaf in trees.leaves(kernel.noise.example))
 
+    @plain_torch()
     def program(n: int = 1) -> Runs:
         n = whole_number("n", n, 1)
         if get_plates():

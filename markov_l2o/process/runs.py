@@ -40,8 +40,9 @@ class Setting:
         """The oracle calls that no run can exceed."""
         if self.call_limit is None:
             raise ValueError(
-                f"the oracle calls of {self.algorithm} cannot be certified: Python's control flow decides their "
-                "number, so it has no known limit; write its loops with a fixed length and `oracle.when`"
+                f"the oracle calls of {self.algorithm} cannot be certified, since they have no known limit: Python's "
+                "control flow decides their number, or it calls the loss itself, or it differentiates the oracle; "
+                "ask the oracle for each value, in loops of fixed length and with `oracle.when`"
             )
         return self.call_limit
 

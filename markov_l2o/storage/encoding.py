@@ -1,6 +1,7 @@
 """Plain data and built-in algorithms as JSON with named tensors. Decoding builds only this package's own classes."""
 
 import dataclasses
+import json
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,11 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Algorithm | algorithms.bases.Basis):
         return {"own": type(value).__name__}
     return value.item() if isinstance(value, np.generic) else value
+
+
+def is_built_in(algorithm: Algorithm) -> bool:
+    """Whether a file can hold all of it, so that it need not be passed to `load`."""
+    return '{"own": ' not in json.dumps(encode(algorithm, "", {}))
 
 
 def decode(data: Any, tensors: dict[str, Tensor]) -> Any:

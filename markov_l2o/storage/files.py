@@ -14,20 +14,22 @@ from ..algorithm import Algorithm, Deploys, Fixed, as_algorithm
 from ..certificates.certificate import Certificate
 from ..engine.kernel import Engine, Kernel
 from ..files import replacing
-from ..isolation import seeded
+from ..isolation import plain_torch, seeded
 from ..learning.chart import Chart
 from ..learning.measures import Drawn, Gaussian, Table, Traced
 from ..problem import Problem
 from ..solver import Solver
-from . import fingerprint
-from .encoding import decode, encode
+from . import fingerprint, migration, whole_runs
+from .encoding import decode, encode, is_built_in
 
-FORMAT = 1
+FORMAT = 2
 
 _GUIDE_DRAWS = 1024
 
 
+@plain_torch()
 def save(solver: Solver, path: Path) -> None:
+    solver.require_unchanged()
     chart, fixed = solver.posterior.chart, isinstance(solver.deployed, Fixed)
     alpha = solver.alpha if fixed else chart.alpha(chart.moments[0])
     content = {
@@ -65,32 +67,31 @@ def load(
     return read(Path(path), problem, algorithm, same_law=True, engine=engine)
 
 
+@plain_torch()
 def read(
     path: Path, problem: Problem, algorithm: Algorithm | Deploys | None, same_law: bool, engine: Engine | None = None
 ) -> Solver:
     metadata, tensors = _open(path)
     encoded = json.loads(metadata["content"])
     content = {name: decode(value, tensors) for name, value in encoded.items() if name != "algorithm"}
+    facts, certificate = json.loads(metadata["problem"]), Certificate.from_dict(json.loads(metadata["certificate"]))
+    if metadata["format_version"] == "1":
+        migration.from_format_1(content, facts, problem)
+    problem = migration.with_certified_rule(problem, facts)
     inner = decode(encoded["algorithm"], tensors) if algorithm is None else as_algorithm(algorithm)
-    fixed = Fixed(inner, content["alpha"], content["seen"])
-    differences = _problem_differences(problem, json.loads(metadata["problem"]), content["probes"], same_law)
-    if differences := differences or _algorithm_differences(problem, fixed, content["probes"]):
+    fixed, probes = Fixed(inner, content["alpha"], content["seen"]), content["probes"]
+    differences = _problem_differences(problem, facts, probes, same_law)
+    if differences := differences or _algorithm_differences(problem, fixed, probes):
         raise ValueError(f"the certificate in {path} would not apply: {'; '.join(differences)}")
     chart = Chart(problem, inner, {key: fixed.alpha[key] for key in content["measured"]}, content["frozen"])
     prior, posterior = (
         Drawn(chart, _measure(content[name], chart), content["seen"]) for name in ("prior", "posterior")
     )
-    certificate = Certificate.from_dict(json.loads(metadata["certificate"]))
     deployed = fixed if content["fixed"] else posterior
-    return Solver(
-        problem,
-        deployed,
-        certificate,
-        prior,
-        posterior,
-        tuple(content["history"].tolist()),
-        engine or content.get("engine"),
-    )
+    if "runs" not in probes and algorithm is not None and same_law:
+        migration.require_certificate_holds(problem, deployed, certificate, path)
+    history = tuple(content["history"].tolist())
+    return Solver(problem, deployed, certificate, prior, posterior, history, engine or content.get("engine"))
 
 
 def _open(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
@@ -102,8 +103,8 @@ def _open(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
         raise ValueError(f"{path} is damaged, or is not a saved solver ({error}); restore it or learn again") from error
     if "format_version" not in metadata:
         raise ValueError(f"{path} is a safetensors file, but not a solver saved by markov_l2o")
-    if metadata["format_version"] != str(FORMAT):
-        raise ValueError(f"{path} has format version {metadata['format_version']}, not {FORMAT}; upgrade markov_l2o")
+    if metadata["format_version"] not in map(str, range(1, FORMAT + 1)):
+        raise ValueError(f"{path} has format version {metadata['format_version']}, above {FORMAT}; upgrade markov_l2o")
     if metadata.pop("checksum", None) != _checksum(metadata, tensors):
         raise ValueError(f"{path} is damaged: it was changed after it was saved; restore it or learn again")
     return metadata, tensors
@@ -141,6 +142,7 @@ def _probes(problem: Problem, fixed: Fixed) -> dict[str, Any]:
         "drawn": callable(problem.theta),
         "noise": noise,
         "steps": fingerprint.first_steps(kernel, theta, noise, fixed.alpha),
+        "runs": whole_runs.record(kernel, theta, endless=not is_built_in(fixed.inner)),
     }
     if not isinstance(problem.stop, stop.Rule):
         boundary = fingerprint.stopping_boundary(kernel, theta)
@@ -150,6 +152,12 @@ def _probes(problem: Problem, fixed: Fixed) -> dict[str, Any]:
 
 def _problem_differences(problem: Problem, saved: dict[str, Any], probes: dict[str, Any], same_law: bool) -> list[str]:
     facts, theta = fingerprint.facts(problem), probes["theta"]
+    shapes = facts["shape of θ"]  # A column that has been added changes nothing, unless the probes say so.
+    facts["shape of θ"] = (
+        {key: shapes[key] for key in shapes if key in theta} if shapes.keys() >= theta.keys() else shapes
+    )
+    if not (facts["labels of θ"] and saved.get("labels of θ")):  # Arrays without labels go by position.
+        saved.pop("labels of θ", None)
     if differences := [
         f"the {name} was {saved[name]} and is now {facts[name]}" for name in saved if saved[name] != facts[name]
     ]:
@@ -172,6 +180,8 @@ def _algorithm_differences(problem: Problem, fixed: Fixed, probes: dict[str, Any
     steps = fingerprint.first_steps(kernel, probes["theta"], probes["noise"], fixed.alpha)
     same_noise = trees.same(fingerprint.probe_noise(kernel), probes["noise"], 1e-5)
     same_generator = trees.same(fingerprint.random_numbers(), probes["random"], 1e-6)
-    if trees.same(steps, probes["steps"], 1e-3) and (same_noise or not same_generator):
-        return []
-    return [f"{fixed.label()} takes other steps than the algorithm that was saved"]
+    if not trees.same(steps, probes["steps"], 1e-3) or (same_generator and not same_noise):
+        return [f"{fixed.label()} takes other steps than the algorithm that was saved"]
+    if "runs" in probes and whole_runs.differ(kernel, probes["theta"], probes["runs"]):
+        return [f"later in its runs, {fixed.label()} takes other steps than it did, so it or the loss has changed"]
+    return []

@@ -4,8 +4,6 @@ Code cannot be stored safely, so its behaviour is: the values it gives at a few 
 averages of instances, so no instance of the user's is written to a file.
 """
 
-import hashlib
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .. import trees
-from ..algorithm import Seen
 from ..engine.draws import GivenNoise
 from ..engine.kernel import Kernel
 from ..engine.rollout import Batch
@@ -39,6 +36,7 @@ def facts(problem: Problem) -> dict[str, Any]:
         "precision": str(problem.dtype),
         "shape of the start": [[k, list(s)] for k, s in shapes.items()] if isinstance(shapes, dict) else list(shapes),
         "shape of θ": {key: list(value.shape) for key, value in sorted(problem.examples[0].items())},
+        "labels of θ": {key: list(map(str, labels)) for key, labels in sorted(problem.labels.items())},
         "penalty": problem.penalty and problem.penalty.name,
         "mini-batch": problem.rows and [sorted(problem.rows.keys), problem.rows.count, problem.rows.batch],
     }
@@ -139,26 +137,3 @@ def first_steps(kernel: Kernel, theta: Theta, noise: list[Tensor], alpha: dict[s
     runs = run(kernel, batch, ["iterates"])
     path = torch.cat([part.reshape(part.shape[1], -1) for part in trees.leaves(runs.iterates)], 1)
     return path - path[0]
-
-
-def digest(*things: Any) -> str:
-    """A hash of tensors, to single precision, and of how other things print, less their addresses."""
-    total = hashlib.sha256()
-    for leaf in trees.leaves(things):
-        numeric = isinstance(leaf, Tensor)
-        total.update(
-            leaf.float().numpy(force=True).tobytes() if numeric else re.sub(r"0x[0-9a-f]+", "", repr(leaf)).encode()
-        )
-    return total.hexdigest()[:16]
-
-
-def job_name(kernel: Kernel, data: Seen, *settings: object) -> str:
-    """A name that changes whenever a call of `learn` would train differently."""
-    problem, theta, alpha = kernel.problem, averages(kernel.problem), kernel.alpha.example
-    values, steps = (
-        behaviour(problem, theta, probe_points(problem, theta)),
-        first_steps(kernel, theta, probe_noise(kernel), alpha),
-    )
-    return "learn-" + digest(
-        facts(problem), str(sorted(data.instances)), settings, kernel.algorithm, theta, values, alpha, steps
-    )

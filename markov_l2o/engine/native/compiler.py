@@ -31,7 +31,14 @@ _SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 
 # Products may use fused multiply-adds. Nothing else can, since it has one operation in a statement.
 _FLAGS = ["-march=native", "-fPIC", "-g0", "-ffp-contract=on", "-fno-math-errno", "-fno-trapping-math", "-w"]
-_FLAGS += ["-fno-sanitize=all", "-fno-stack-protector", "-fno-builtin-memcpy", "-fno-builtin-memmove", "-Xclang", "-mprefer-vector-width=512"]
+_FLAGS += [
+    "-fno-sanitize=all",
+    "-fno-stack-protector",
+    "-fno-builtin-memcpy",
+    "-fno-builtin-memmove",
+    "-Xclang",
+    "-mprefer-vector-width=512",
+]
 # On Linux, the interpreter's own libm serves. Linking one would have Zig spend seconds on building its stubs.
 _FLAGS += ["-shared", "-nostdlib" if sys.platform == "linux" else "-lm"]
 

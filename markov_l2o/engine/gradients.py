@@ -1,0 +1,100 @@
+"""Making sure that the gradient which judges a run is that of the loss as written.
+
+Autograd ignores whatever passes through `.detach()`, `no_grad`, `.item()` or NumPy, and believes the `backward` of a
+user's own function. A captured graph holds the arithmetic alone, so its gradient misses nothing. Three cases follow:
+
+- Autograd takes the same operations from the loss as from its graph. Then nothing is hidden, anywhere.
+- It takes others, but the two agree where they are tried, as with a detached maximum. Then the graph's is used.
+- There is no graph, or only differences of the loss bear autograd out. Then every solution is checked by differences.
+
+A disagreement with those differences, at the start or at a solution, is an error.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..errors import MistakeError
+from ..instances import Theta
+from ..oracle import Oracle, Smooth
+from ..problem import Problem
+from .capture import Uncapturable, capture
+from .graph import Graph
+
+_SPREADS = (1.0, 1e-1, 1e-3)
+"""Distances from the start at which the gradient is tried, relative to the start's size."""
+
+_STEPS = tuple(10.0**-k for k in range(2, 9))
+_MARGIN = 1000
+"""Differences of the loss count only if they are so many times its rounding."""
+
+
+class Trust(NamedTuple):
+    """`smooth` replaces the loss when it is differentiated. If `doubtful`, solutions must pass `require_true`."""
+
+    smooth: Smooth | None = None
+    doubtful: bool = False
+
+
+def require_true(oracle: Oracle, x: Tensor) -> None:
+    """Raise if the slope along a line misses both one-sided differences, by one amount at three lengths of step.
+
+    At a kink the slope lies between the two. Rounding and curvature make errors that change with the length.
+    """
+    generator = torch.Generator().manual_seed(0)
+    direction = torch.randn(len(x), dtype=x.dtype, generator=generator) * (x.abs() + x.abs().mean().clamp_min(1e-3))
+    slope, here, misses = float(oracle.gradient(x) @ direction), float(oracle.loss(x)), []
+    for h in _STEPS:
+        try:
+            sides = [(float(oracle.loss(x + step * direction)) - here) / step for step in (h, -h)]
+        except (ValueError, RuntimeError, ArithmeticError):  # The loss need not be defined that far away.
+            continue
+        miss = min(max(slope, min(sides)), max(sides)) - slope
+        resolved = 0 not in sides and abs(miss) * h > _MARGIN * torch.finfo(x.dtype).eps * abs(here)
+        misses.append(miss if resolved else 0.0)
+    for three in zip(misses, misses[1:], misses[2:], strict=False):
+        if max(three) - min(three) < 0.2 * min(map(abs, three)):
+            raise MistakeError(
+                "autograd's gradient disagrees with the loss's differences; look for .item(), .detach(), "
+                "torch.no_grad(), torch.tensor([...]) or NumPy applied to x, or for a wrong backward"
+            )
+
+
+def _replayed(graph: Graph, keys: tuple[str, ...], x: Tensor, theta: Theta) -> Tensor:
+    return graph(x, *(theta[key] for key in keys))[0]
+
+
+def _probes(start: Tensor) -> Iterator[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    for spread in _SPREADS:
+        yield start + spread * (1 + start.abs()) * torch.randn(len(start), dtype=start.dtype, generator=generator)
+
+
+def examine(problem: Problem, theta: Theta, start: Tensor) -> Trust:
+    """Which of the three cases this loss is."""
+
+    def captured(ask: Callable[[Oracle, Tensor], Tensor], smooth: Smooth | None = None) -> Graph:
+        def function(x: Tensor, *values: Tensor) -> list[Tensor]:
+            return [ask(Oracle(problem, dict(zip(theta, values, strict=True)), smooth=smooth), x)]
+
+        return capture(function, [start, *theta.values()])
+
+    try:
+        smooth: Smooth | None = partial(_replayed, captured(Oracle.loss), tuple(theta))
+        if captured(Oracle.gradient).digest() == captured(Oracle.gradient, smooth).digest():
+            return Trust()
+    except Uncapturable:
+        smooth = None
+    for x in _probes(start):
+        try:
+            gradients = [Oracle(problem, theta, smooth=function).gradient(x) for function in (None, smooth)]
+        except (ValueError, RuntimeError, ArithmeticError):  # The loss need not be defined away from the start.
+            continue
+        difference, size = (gradients[0] - gradients[1]).norm(), gradients[0].norm()
+        if smooth is None or not difference <= _MARGIN * torch.finfo(x.dtype).eps * size:
+            require_true(Oracle(problem, theta), x)
+            smooth = smooth if not size.isfinite() else None
+    return Trust(smooth, doubtful=smooth is None)

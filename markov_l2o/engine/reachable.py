@@ -1,0 +1,49 @@
+"""Finding a tolerance that runs will not reach, before hours are spent on a step limit in the millions."""
+
+import time
+
+import torch
+
+from .. import trees
+from ..isolation import cores
+from .kernel import Kernel
+from .ledger import Status
+from .rollout import Batch, rollout
+
+_LONG = 50_000
+"""Below this step limit, the runs themselves show soon enough that they time out."""
+
+_TRIAL_SECONDS, _PATIENCE_SECONDS = 4.0, 40.0
+_FIRST_HORIZON, _GROWTH = 256, 3
+
+
+def require_reachable(kernel: Kernel, n: int) -> None:
+    """Raise if n runs would take long, and no example is solved or on course to be within `t_max` steps.
+
+    A clock limits the trial, but it decides only whether the job starts, and never a result.
+    """
+    problem, rule, count = kernel.problem, kernel.problem.rule, len(kernel.problem.examples)
+    if problem.t_max < _LONG or rule.is_never:
+        return
+    theta, horizon, earlier, _ = trees.stack(problem.examples), _FIRST_HORIZON, None, kernel.runner
+    while True:
+        began = time.monotonic()
+        ledger = rollout(kernel, Batch(theta, count, horizon=horizon)).ledger
+        seconds, errors = time.monotonic() - began, rule.log_error(ledger["residual"].double())
+        going = ledger["status"] == Status.TIMED_OUT.value
+        if (ledger["status"] == Status.SOLVED.value).any() or not going.any():
+            return
+        if earlier is not None and (horizon == problem.t_max or seconds * _GROWTH > _TRIAL_SECONDS):
+            break
+        earlier, horizon = (horizon, errors), min(horizon * _GROWTH, problem.t_max)
+    pace = (earlier[1] - errors) / (horizon - earlier[0])
+    # At the limit of rounding the residual jitters, which must not pass for progress.
+    on_course = going & (earlier[1] - errors > 0.01) & (pace * (problem.t_max - horizon) >= rule.log_distance(errors))
+    expected = seconds * problem.t_max / horizon * n / count * min(count, cores()) / cores()
+    if expected > _PATIENCE_SECONDS and 2 * on_course.sum() <= going.sum():
+        least = float(torch.where(going, ledger["residual"], torch.inf).min())
+        raise ValueError(
+            f"no run met the stopping rule ({rule}) within {horizon:,} steps, or is on course to: the least "
+            f"{rule.quantity} was {least:.3g}. Taking {n:,} runs to t_max = {problem.t_max:,} would need about "
+            f"{expected / 60:,.0f} minutes. Loosen the tolerance, lower t_max or try another algorithm."
+        )
