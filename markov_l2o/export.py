@@ -10,8 +10,8 @@ import torch
 from . import trees
 from .certificates.certificate import Certificate
 from .engine.kernel import Kernel
+from .engine.native.arrays import Unsupported
 from .engine.native.functions import C_TYPES, number
-from .engine.native.lowering import Unsupported
 from .engine.native.source import Source, preamble
 
 _PORTABLE_REGISTERS = 6

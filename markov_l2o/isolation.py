@@ -4,7 +4,7 @@ import hashlib
 import os
 import random
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -51,10 +51,11 @@ def _torch_state(seed: int) -> torch.Tensor:
 
 
 class Stream:
-    """A private position in torch's random numbers, which is current inside `with stream:`."""
+    """A private position in torch's random numbers, on the CPU and on each GPU, which is current inside `with`."""
 
     def __init__(self, seed: int) -> None:
-        self._state = _torch_state(seed)
+        self._states = {torch.default_generator: _torch_state(seed)}
+        self._states |= {gpu: gpu.clone_state().manual_seed(seed).get_state() for gpu in _gpu_generators()}
 
     def __enter__(self) -> None:
         LOCK.acquire()
@@ -65,15 +66,18 @@ class Stream:
         LOCK.release()
 
     def _swap(self) -> None:
-        current = torch.get_rng_state()
-        torch.set_rng_state(self._state)
-        self._state = current
+        for generator, state in self._states.items():
+            self._states[generator] = generator.get_state()
+            generator.set_state(state)
+
+
+def _gpu_generators() -> Sequence[torch.Generator]:
+    return torch.cuda.default_generators if torch.cuda.is_initialized() else ()
 
 
 def global_generators() -> list[Any]:
     """Those of torch, NumPy and Python, and of each GPU that is in use."""
-    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, np.random, random, *gpus]
+    return [torch.default_generator, np.random, random, *_gpu_generators()]
 
 
 def state_of(generator: Any) -> tuple[Any, Callable[[Any], Any]]:
@@ -120,11 +124,6 @@ def seeded(seed: int, own: Iterable[Any] = ()) -> Iterator[None]:
         for number, generator in enumerate(own):
             reseed(generator, derive(seed, number))
         yield
-
-
-def next_seed() -> int:
-    """A seed taken from the current stream."""
-    return int(torch.randint(2**62, ()))
 
 
 def cores() -> int:

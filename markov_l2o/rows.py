@@ -56,4 +56,5 @@ class Rows:
         return pyro.sample("rows", Subset(self.count, self.batch))
 
     def select(self, theta: Theta, rows: Tensor) -> Theta:
-        return {**theta, **{key: theta[key][rows] for key in self.keys}}
+        entries = dict(dict.items(theta))  # This way, a θ that notes what is read does not take it for reading all.
+        return entries | {key: theta[key][rows] for key in self.keys}

@@ -105,7 +105,7 @@ class Solver:
         ):
             raise ValueError(
                 "a value that the problem or the algorithm reads has changed since this solver was made, "
-                "so the file would not match its certificate; set it back before saving"
+                "while the solver keeps the old one; set it back, or learn again"
             )
 
     def save(self, path: str | Path) -> None:

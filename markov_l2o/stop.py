@@ -60,7 +60,7 @@ class _Predicate(Rule):
     function: Callable[[Any, Theta], Any]
 
     def check(self, oracle: Oracle, x: Tensor) -> tuple[Tensor, Tensor]:
-        met = torch.as_tensor(self.function(oracle.problem.unflatten(x), oracle.theta), device=x.device)
+        met = torch.as_tensor(self.function(oracle.problem.unflatten(x.clone()), oracle.theta), device=x.device)
         if met.dtype != torch.bool or met.numel() != 1:
             raise MistakeError("the stopping rule must return one True or False, as in `x.norm() < 1e-3`")
         return self.residual(oracle, x), met.reshape(())

@@ -9,6 +9,7 @@ from compiled import assert_same_program, engines, with_gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import linalg
+from torch.distributions import Gamma, Normal
 from torch.nn import functional as F
 
 SPECIAL = torch.tensor([math.nan, math.inf, -math.inf, 0.0, 1.0, -1.0, 0.5], dtype=torch.float64)
@@ -151,6 +152,11 @@ ORDINARY = {
     "qr": lambda x, i: (*linalg.qr(x), *linalg.qr(x[:, :3])),
     "eigenvalues": lambda x, i: (linalg.eigvalsh(x + x.T), linalg.eigh(definite(x)).eigenvectors.square()),
     "singular values": lambda x, i: (linalg.svdvals(x[:4]), linalg.matrix_norm(x[:, :3], "nuc")),
+    "lu": lambda x, i: (*linalg.lu(x), linalg.lu_solve(*linalg.lu_factor(x), A), linalg.pinv(x[:, :3])),
+    "running": lambda x, i: (*x.cummax(1), *x.cummin(0), x.logcumsumexp(1), (5 * x).lgamma(), F.softshrink(x)),
+    "windows": lambda x, i: (F.avg_pool2d(x[None], 2), F.max_pool2d(x[None], 2), torch.cdist(x, A), x.cov()),
+    "resizing": lambda x, i: F.interpolate(x[None, None], scale_factor=2, mode="bilinear"),
+    "densities": lambda x, i: (Normal(x, x.exp()).log_prob(A), Gamma(x.exp(), 2.0).log_prob(A.abs())),
     "sparse": lambda x, i: (torch.sparse.mm(A.relu().to_sparse(), x), A.relu().to_sparse() @ x[0]),
 }
 
@@ -220,6 +226,7 @@ def test_random_expressions(program):
         (lambda x, i: x.index_add(0, i[None], x[:1]), "index is out of range"),
         (lambda x, i: linalg.cholesky((i < 3) * torch.eye(2) * x[0]), "not positive definite"),
         (lambda x, i: linalg.solve((i < 3) * torch.eye(3).double(), x), "singular"),
+        (lambda x, i: Normal(x, 3.0 - i).log_prob(x), "argument or value is out of range"),
         (lambda x, i: 7 // (i < 3), "ZeroDivisionError"),
     ],
 )

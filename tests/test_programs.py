@@ -126,6 +126,9 @@ def stateful_programs():
         lambda: reseeding(torch.manual_seed, True),
         lambda: reseeding(pyro.set_rng_seed, True),
         lambda: reseeding(torch.manual_seed, False),
+        lambda: np.random.seed(0) or np.random.uniform(0.1, 1),
+        lambda: random.seed(0) or random.uniform(0.1, 1),
+        lambda: np.random.default_rng(0).uniform(0.1, 1),
         lambda: conditioned(lambda c: pyro.factor("hard", -50 * c)),
         lambda: conditioned(lambda c: pyro.sample("y", dist.Normal(c, 0.01), obs=torch.tensor(0.12))),
         lambda: conditioned(lambda c: c < 0.105 and pyro.factor("hard", c)),
@@ -185,8 +188,9 @@ def test_a_solver_keeps_the_values_that_it_was_certified_with(engine, tmp_path):
     solver = fixed_solver(problem, GradientDescent(1.0), engine=engine)
     shift[0], table[0], array[0] = 3.0, 2.0, 7.0
     assert solver.solve({"c": 0.5}).x == pytest.approx(0.5) == solver.solve({"c": [0.5, 0.5]}, engine="torch").x[1]
-    with pytest.raises(ValueError, match="has changed"):
-        solver.save(tmp_path / "solver")
+    for use in (lambda: solver.save(tmp_path / "solver"), lambda: ml.certify(problem, solver)):
+        with pytest.raises(ValueError, match="has changed"):
+            use()
 
 
 def test_code_that_runs_as_written_refuses_a_changed_value_but_may_count_its_calls():
@@ -279,6 +283,13 @@ def test_a_step_in_place_gives_the_result_out_of_place(update):
     problem = scalar(stop=ml.stop.gradient_below(1e-3))
     ours, theirs = (ml.sample(problem, algorithm, 20) for algorithm in (Simple(update), GradientDescent(1.0)))
     torch.testing.assert_close((ours.steps, ours.x), (theirs.steps, theirs.x))
+
+
+@pytest.mark.parametrize("source", UNIFORMS)
+def test_a_rare_random_branch_in_a_step_is_refused(source):
+    uniform = UNIFORMS[source]
+    with pytest.raises(ValueError, match="is random"):
+        ml.sample(scalar(), Simple(lambda x, oracle: x - (uniform() > 1e-9) * oracle.gradient(x)))
 
 
 def test_an_algorithm_that_keeps_state_in_itself_is_refused():

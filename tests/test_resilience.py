@@ -21,6 +21,7 @@ import markov_l2o as ml
 from markov_l2o import cli
 from markov_l2o.algorithms import LBFGS, GradientDescent
 from markov_l2o.engine import memory, reachable
+from markov_l2o.isolation import Stream, seeded
 from markov_l2o.precision import Promote
 
 
@@ -106,6 +107,14 @@ def test_an_unreachable_tolerance_with_a_huge_step_limit_is_refused(verb, monkey
         verb(ridge(stop=ml.stop.gradient_below(1e-30), t_max=5_000_000), LBFGS())
 
 
+def test_a_noisy_plateau_with_a_huge_step_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(reachable, "_TRIAL_SECONDS", 0.2)
+    with pytest.raises(ValueError, match="no run met"):
+        ml.certify(
+            ml.problems.network_minibatch(5).replace(stop=ml.stop.loss_below(-1), t_max=10**7), ml.algorithms.Adam()
+        )
+
+
 def test_slow_progress_with_a_huge_step_limit_is_let_through(monkeypatch):
     monkeypatch.setattr(reachable, "_TRIAL_SECONDS", 0.0)
     monkeypatch.setattr(reachable, "_PATIENCE_SECONDS", 0.0)
@@ -136,3 +145,14 @@ def test_a_tensor_that_a_loss_sends_to_the_host_stays_there():
 
 
 HOST = torch.ones(2)
+
+
+def test_the_seed_reaches_a_gpus_generator(monkeypatch):
+    gpu = torch.Generator()
+    monkeypatch.setattr("markov_l2o.isolation._gpu_generators", lambda: [gpu])
+    for scope in (Stream, seeded):
+        before, draws = gpu.get_state(), []
+        for seed in (1, 1, 2):
+            with scope(seed):
+                draws.append(float(torch.rand((), generator=gpu)))
+        assert draws[0] == draws[1] != draws[2] and torch.equal(gpu.get_state(), before)

@@ -2,6 +2,7 @@ import json
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -86,6 +87,31 @@ def wider():
 def test_another_problem_is_refused(saved, changes, message):
     with pytest.raises(ValueError, match=message):
         ml.load(saved, ridge(**changes))
+
+
+def test_a_rare_kind_of_problem_that_is_added_is_refused(tmp_path):
+    def law(share):
+        def theta():
+            c = pyro.sample("c", dist.Uniform(0.1, 1.0))
+            return {"c": torch.where(c > 1 - share, 0.01, c)}
+
+        return scalar(theta)
+
+    fixed_solver(law(0.0), ml.algorithms.GradientDescent(1.0)).save(tmp_path / "solver")
+    with pytest.raises(ValueError, match="distribution of θ"):
+        ml.load(tmp_path / "solver", law(0.01))
+
+
+@pytest.mark.parametrize(
+    "generator", [lambda: np.random.default_rng().uniform, lambda: lambda *a: np.random.default_rng().uniform(*a)]
+)
+def test_a_program_with_an_unseeded_generator_opens_again(generator, tmp_path):
+    def problem():
+        uniform = generator()
+        return scalar(lambda: {"c": uniform(0.1, 1)})
+
+    fixed_solver(problem(), ml.algorithms.GradientDescent(1.0)).save(tmp_path / "solver")
+    assert ml.load(tmp_path / "solver", problem()).solve({"c": 0.5}).steps == 10
 
 
 @pytest.mark.parametrize("tolerance", [0.9e-3, 1.1e-3])

@@ -17,6 +17,9 @@ from ..problem import Problem
 DENSE_LIMIT = 2000
 """The largest dimension for a dense preconditioner. Its memory grows as d², and the time to fit it as d³."""
 
+_MOST_PROBE_NUMBERS = 2**22
+"""Measuring a curvature holds about ten arrays of this size."""
+
 
 def require_dense(problem: Problem) -> None:
     if (d := problem.dimension) > DENSE_LIMIT:
@@ -49,6 +52,7 @@ class Basis(ABC):
         count = min(len(examples.end), max(4, 2**17 // problem.dimension))
         curvature = examples.end.new_ones(problem.dimension)
         for probes in (4, 4, 4, 16):
+            probes = min(probes, max(4, _MOST_PROBE_NUMBERS // (count * problem.dimension)))
             signs = torch.randint(2, (count, probes, problem.dimension)) * 2 - 1
             directions = self.vector({}, problem, signs * curvature.rsqrt())
             size = directions.square().mean().sqrt()

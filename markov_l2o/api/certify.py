@@ -19,6 +19,7 @@ from ..isolation import plain_torch
 from ..problem import Problem
 from ..process.blocks import run_all
 from ..progress import Report, reporting
+from ..solver import Solver
 
 _PILOT = 64
 
@@ -44,6 +45,8 @@ def certify(
     `solver.posterior`, gets a fresh α for each problem. `baseline` adds the claim `speed_up`.
     """
     fixed, questions = as_algorithm(algorithm), as_questions(claims)
+    if isinstance(algorithm, Solver) and algorithm.problem.loss is problem.loss:
+        algorithm.require_unchanged()  # Or the certificate would not be about what the solver runs.
     seen = fixed.seen()
     if baseline is not None:
         questions["speed_up"] = SpeedUp(as_algorithm(baseline))

@@ -33,6 +33,7 @@ _READ_ONLY_THE_SHAPE = _UNINITIALISED | {
 _CHECKS = {aten._linalg_check_errors, aten._assert_async}
 _FAILURES: dict[Any, type[Exception]] = {
     aten._linalg_check_errors: torch.linalg.LinAlgError,
+    aten._is_all_true: ValueError,
     aten.index: IndexError,
     aten.index_select: IndexError,
     aten.gather: RuntimeError,
@@ -272,6 +273,11 @@ class _Recorder(Mode):
         """The result of an operation that has a form which a graph can hold, or else None."""
         if packet is aten.equal and self.value(args[0]) is self.value(args[1]):
             return True
+        if packet is aten._is_all_true:  # Torch's distributions check their arguments so, and raise if it is not.
+            self._note_failures(packet, args)
+            with self:
+                aten._assert_async.msg(args[0].all(), "ValueError: a distribution's argument or value is out of range")
+            return torch.tensor(True)
         if packet in (aten._conj, aten._neg_view):  # These views are lazy, so a copy must stand in for them.
             with self:
                 result = args[0].conj_physical() if packet is aten._conj else -args[0]
@@ -291,7 +297,8 @@ class _Recorder(Mode):
             self.refuse("makes a tensor whose shape depends on numbers, as a mask does (`torch.where` does not)")
 
     def _note_failures(self, packet: Any, args: Any) -> None:
-        if packet is aten._linalg_check_errors or (packet in _FAILURES and any(map(_varies, flat(args[1:])))):
+        indexes = packet in (aten.index, aten.index_select, aten.gather)
+        if packet in _FAILURES and (not indexes or any(map(_varies, flat(args[1:])))):
             self.fallible_lines[line := current_line()] = None
             if line == self.failing_line:
                 self.failing_line = None

@@ -15,7 +15,7 @@ from ..oracle import Oracle
 from ..problem import Problem
 from ..reach import changed_by
 from .gradients import Trust, examine
-from .law import draws_from
+from .randomness import draws_from, uses_entropy
 from .transition import Layout, Start, Transition
 
 
@@ -73,7 +73,7 @@ def _try_steps(transition: Transition, start: Start, eta: Any) -> tuple[Transiti
         raise MistakeError(f"init or step changes `{changed[0]}`, which all runs share; keep it in the state")
     reach = transition.reach()
     with seeded(0, reach.generators.values()):
-        is_random = draws_from(reach.all_generators, one_step)
+        is_random = draws_from(reach.all_generators, one_step) or (reach.opaque and uses_entropy(one_step))
     if is_random or not trees.same(answers[0], answers[1]):
         raise MistakeError(
             "the loss, init or step is random, or gave two answers for one input; "

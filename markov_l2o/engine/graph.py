@@ -141,6 +141,8 @@ class Graph:
 
         for call in self.calls:
             args, kwargs = call.arguments(look_up)
+            if call.name.startswith("aten._assert_async"):  # vmap cannot map it, but can gather its argument.
+                args[0] = aten._is_all_true(args[0].bool())
             results = call.op(*args, **kwargs)
             for value, result in zip(call.results, flat([results]), strict=False):
                 if value is not None:  # vmap promotes the types of scalars by other rules.

@@ -28,8 +28,8 @@ from .job import Runner
 from .law import Law
 from .lockstep import Lockstep
 from .memory import require_memory
+from .native.arrays import Unsupported
 from .native.choice import torch_is_quicker
-from .native.lowering import Unsupported
 from .native.program import Program, lower
 from .native.runner import Native
 from .transition import Layout, Transition

@@ -1,9 +1,7 @@
 """Independent draws from a Pyro program that is written for one draw."""
 
-import pickle
 import random
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,38 +15,21 @@ from torch import Tensor
 from .. import trees
 from ..digests import digest
 from ..errors import MistakeError, blaming
-from ..isolation import Stream, derive, plain_torch, reseed, seeded, state_of
+from ..isolation import Stream, derive, plain_torch, reseed, seeded
 from ..problem import Problem
 from ..reach import Reach, changed_by
 from ..trees import Tree
 from .capture import Uncapturable, capture
 from .graph import Graph
+from .randomness import draws_from, states, uses_entropy
 
 _TRIAL_DRAWS = 4
 """Draws that show state or reseeding before any long work. Every later draw is watched in the same way."""
-
-_ATTEMPTS = 5
-"""Another thread, such as one of Dask's, may use a global generator at any moment, but not at every attempt."""
 
 
 def latent_sites(trace: poutine.Trace) -> dict[str, Any]:
     """The sites at which a program drew something."""
     return {name: site for name, site in trace.iter_stochastic_nodes() if not site_is_subsample(site)}
-
-
-def draws_from(generators: Sequence[Any], action: Callable[[], Any]) -> bool:
-    """Whether `action` moves any of these generators."""
-
-    def states() -> bytes:
-        found = (state_of(generator)[0] for generator in generators)
-        return pickle.dumps([state.tolist() if isinstance(state, Tensor) else state for state in found])
-
-    for _ in range(_ATTEMPTS):
-        before = states()
-        action()
-        if states() == before:
-            return False
-    return True
 
 
 class _AsWritten(Messenger):
@@ -84,6 +65,7 @@ class Law:
     def __init__(self, program: Callable[[], Tree], what: str, dtype: torch.dtype) -> None:
         self._program, self.what, self.dtype = program, what, dtype
         self._parameters: dict[str, Tensor] = {}
+        self._generators: list[Any] | None = None
         with plain_torch(), seeded(0, self._own_generators), blaming(what):
             trace, self._is_opaque = poutine.trace(self.run).get_trace(), self.reach().opaque
             self.sites = latent_sites(trace)
@@ -100,17 +82,19 @@ class Law:
             if self.vectorised:
                 self._require_no_state(self.run)
             else:
-                self._one_by_one(_TRIAL_DRAWS, 0)
+                self._require_variety(self._one_by_one(_TRIAL_DRAWS, 0))
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process finds the program's generators for itself."""
-        return {name: value for name, value in vars(self).items() if name != "_own_generators"}
+        return vars(self) | {"_generators": None}
 
-    @cached_property
+    @property
     def _own_generators(self) -> list[Any]:
-        with plain_torch(), seeded(0, self.reach().generators.values()), blaming(self.what):
-            self.run()  # The first call may make a generator, or fill a cache.
-        return list(self.reach().generators.values())
+        if self._generators is None:
+            with plain_torch(), seeded(0, self.reach().generators.values()), blaming(self.what):
+                self.run()  # The first call may make a generator, or fill a cache.
+            self._generators = list(self.reach().generators.values())
+        return self._generators
 
     def reach(self) -> Reach:
         reach = Reach(self._program)
@@ -190,6 +174,21 @@ class Law:
         with seeded(derive(seed, "one by one"), self._own_generators), blaming(self.what):
             self._require_no_state(draw_all)
             return trees.leaves(trees.stack(draws))
+
+    def _require_variety(self, leaves: Sequence[Tensor]) -> None:
+        """Refuse a program that gives one value because it seeds its generator, which it cannot have meant to."""
+        if not self._is_opaque or not leaves or not all((leaf == leaf[0]).all() for leaf in leaves):
+            return
+        generators, ends, moved = self.reach().all_generators[1:], [], False
+        for seed in (1, 2):
+            with seeded(seed, self._own_generators):
+                starts = states(generators)
+                moved |= draws_from([torch.default_generator], self.run)
+                ends.append(states(generators))
+                moved |= starts != ends[-1]
+        reseeds = any(first == second for first, second in zip(*ends, strict=True))
+        if reseeds or (self.what == "theta" and not moved and not uses_entropy(self.run)):
+            raise self._dependent("seeds a generator and gives the same value every time")
 
     def _require_no_state(self, action: Callable[[], Any]) -> None:
         if changed := changed_by(action, self._program):

@@ -48,8 +48,6 @@ class Lockstep:
         for call in (call for graph in graphs for call in graph.calls):
             if any(value.constant is not None and value.constant.layout != torch.strided for value in call.operands):
                 return f"{call.line} uses a sparse tensor"
-            if not call.results and "linalg" not in call.name:
-                return f"{call.line} uses {call.name}"
         return None
 
     def _step_unless_finished(self, *leaves: Tensor) -> list[Tensor]:

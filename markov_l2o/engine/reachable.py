@@ -1,5 +1,6 @@
 """Finding a tolerance that runs will not reach, before hours are spent on a step limit in the millions."""
 
+import math
 import time
 
 import torch
@@ -14,7 +15,7 @@ _LONG = 50_000
 """Below this step limit, the runs themselves show soon enough that they time out."""
 
 _TRIAL_SECONDS, _PATIENCE_SECONDS = 4.0, 40.0
-_FIRST_HORIZON, _GROWTH = 256, 3
+_FIRST_HORIZON, _GROWTH = 64, 3
 
 
 def require_reachable(kernel: Kernel, n: int) -> None:
@@ -25,20 +26,23 @@ def require_reachable(kernel: Kernel, n: int) -> None:
     problem, rule, count = kernel.problem, kernel.problem.rule, len(kernel.problem.examples)
     if problem.t_max < _LONG or rule.is_never:
         return
-    theta, horizon, earlier, _ = trees.stack(problem.examples), _FIRST_HORIZON, None, kernel.runner
+    theta, horizon, errors, _ = trees.stack(problem.examples), _FIRST_HORIZON, [], kernel.runner
     while True:
         began = time.monotonic()
         ledger = rollout(kernel, Batch(theta, count, horizon=horizon)).ledger
-        seconds, errors = time.monotonic() - began, rule.log_error(ledger["residual"].double())
-        going = ledger["status"] == Status.TIMED_OUT.value
+        seconds, going = time.monotonic() - began, ledger["status"] == Status.TIMED_OUT.value
+        errors.append(rule.log_error(ledger["residual"].double()))
         if (ledger["status"] == Status.SOLVED.value).any() or not going.any():
             return
-        if earlier is not None and (horizon == problem.t_max or seconds * _GROWTH > _TRIAL_SECONDS):
+        if len(errors) > 2 and (horizon == problem.t_max or seconds * _GROWTH > _TRIAL_SECONDS):
             break
-        earlier, horizon = (horizon, errors), min(horizon * _GROWTH, problem.t_max)
-    pace = (earlier[1] - errors) / (horizon - earlier[0])
-    # At the limit of rounding the residual jitters, which must not pass for progress.
-    on_course = going & (earlier[1] - errors > 0.01) & (pace * (problem.t_max - horizon) >= rule.log_distance(errors))
+        horizon = min(horizon * _GROWTH, problem.t_max)
+    # Each stretch is three times as long as the last. It gains three times as much if convergence is linear, as much
+    # if it follows a power of t, and less on the way to a plateau. At the limit of rounding, gains only jitter.
+    earlier, later = errors[-3] - errors[-2], errors[-2] - errors[-1]
+    growth, stretches = (later / earlier).clamp(0, _GROWTH), math.ceil(math.log(problem.t_max / horizon, _GROWTH))
+    to_come = sum(later * growth**stretch for stretch in range(1, stretches + 1))
+    on_course = going & (later > 0) & (to_come >= rule.log_distance(errors[-1]))
     expected = seconds * problem.t_max / horizon * n / count * min(count, cores()) / cores()
     if expected > _PATIENCE_SECONDS and 2 * on_course.sum() <= going.sum():
         least = float(torch.where(going, ledger["residual"], torch.inf).min())

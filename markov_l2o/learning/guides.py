@@ -15,7 +15,8 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ..engine.law import draws_from, latent_sites
+from ..engine.law import latent_sites
+from ..engine.randomness import draws_from
 from ..errors import MistakeError, blaming, whole_number
 from ..isolation import seeded
 from ..problem import Problem

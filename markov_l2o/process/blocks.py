@@ -28,6 +28,9 @@ from .runs import Runs, join, run
 Result = TypeVar("Result")
 
 _BLOCK_NUMBERS = 2**20
+_HEAD_NUMBERS = 2**23
+"""Training holds a few copies of its problems, each of at most so many numbers."""
+
 _MOST_IN_FLIGHT = 256
 
 
@@ -81,7 +84,7 @@ class Problems:
 
     def affordable_head(self) -> tuple[Theta, int]:
         """As many of the first problems as training can use and hold, and their number."""
-        count = min(self.n, 8192, max(16, 2**25 // max(theta_size(self.problem), 1)))
+        count = min(self.n, 8192, max(16, _HEAD_NUMBERS // max(theta_size(self.problem), 1)))
         return self.head(count), count
 
     @classmethod

@@ -139,7 +139,8 @@ def _probes(problem: Problem, fixed: Fixed) -> dict[str, Any]:
         "points": points,
         "behaviour": fingerprint.behaviour(problem, theta, points),
         "random": fingerprint.random_numbers(),
-        "drawn": callable(problem.theta),
+        "drawn": (mean := fingerprint.mean_of_draws(problem)) is not None,
+        "mean": mean,
         "noise": noise,
         "steps": fingerprint.first_steps(kernel, theta, noise, fixed.alpha),
         "runs": whole_runs.record(kernel, theta, endless=not is_built_in(fixed.inner)),
@@ -170,8 +171,11 @@ def _problem_differences(problem: Problem, saved: dict[str, Any], probes: dict[s
         names.append("stopping rule or its tolerance")
     comparable = same_law and callable(problem.theta) and probes["drawn"]
     if comparable and trees.same(fingerprint.random_numbers(), probes["random"], 1e-6):
-        drawn = fingerprint.averages(problem)
-        names += [] if trees.same([drawn[key] for key in theta], theta, 1e-5) else ["distribution of θ"]
+        then = probes.get("mean", theta)  # Format 1 has only the averages of the examples.
+        drawn = fingerprint.mean_of_draws(problem) if "mean" in probes else fingerprint.averages(problem)
+        names += (
+            [] if drawn is not None and trees.same([drawn[key] for key in then], then, 1e-5) else ["distribution of θ"]
+        )
     return [f"the {name} differs" for name in names]
 
 

@@ -13,17 +13,22 @@ from torch import Tensor
 from .. import trees
 from ..engine.draws import GivenNoise
 from ..engine.kernel import Kernel
+from ..engine.law import theta_law
+from ..engine.randomness import uses_entropy
 from ..engine.rollout import Batch
 from ..instances import Theta
 from ..isolation import seeded
 from ..oracle import Oracle
 from ..precision import Promote
 from ..problem import Problem
+from ..process.blocks import theta_size
 from ..process.runs import run
+from ..reach import Reach
 
 Tensors = dict[str, Tensor]
 
 _STEPS = 3
+_DRAWS, _NUMBERS_DRAWN = 1024, 2**18
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
 
 
@@ -50,6 +55,16 @@ def averages(problem: Problem) -> Theta:
         return values.mean(0) if values.is_floating_point() else values.long().median(0).values.to(values.dtype)
 
     return {key: torch.stack([middle(v[::2]), middle(v[len(v) > 1 :: 2])]) for key, v in pool.items()}
+
+
+def mean_of_draws(problem: Problem) -> Theta | None:
+    """The mean θ over many seeded draws, in which a rare kind of problem shows too, unless no seed fixes them."""
+    law = theta_law(problem)
+    with seeded(0, Reach(problem.theta).generators.values() if law else ()):
+        if law is None or (not law.vectorised and uses_entropy(law.run)):
+            return None
+    n = max(min(_DRAWS, _NUMBERS_DRAWN // max(theta_size(problem), 1)), 1) // (1 if law.vectorised else 4) or 1
+    return {key: values.double().mean(0) for key, values in law.draw(n, 0).items()}
 
 
 def random_numbers() -> Tensor:

@@ -13,10 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .functions import FORMULAS, DType
+
 Shape = tuple[int, ...]
-DType = np.dtype[Any]
 
 BOOL, INDEX = np.dtype(np.bool_), np.dtype(np.int64)
+
+
+class Unsupported(Exception):
+    """The message names what no C is generated for."""
 
 
 class Access(NamedTuple):
@@ -203,6 +208,8 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 def apply(name: str, *operands: Any) -> Array:
     """A function from `functions.FORMULAS`, entry by entry. The operands are broadcast, and share one type."""
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Array))
+    if name not in FORMULAS[dtype.kind]:
+        raise Unsupported(f"{name} on {dtype}")
     arrays = [cast(operand, dtype) for operand in operands]
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     arrays = [broadcast(array, shape) for array in arrays]

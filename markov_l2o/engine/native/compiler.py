@@ -19,8 +19,8 @@ from pathlib import Path
 import platformdirs
 
 from ...files import replacing
+from .arrays import Unsupported
 from .functions import FORMULAS
-from .lowering import Unsupported
 
 _MOST_ENTRIES = 2000
 """About 100 MB. Beyond it, the entries that were used longest ago are removed."""

@@ -106,6 +106,19 @@ def _xlogy(x: Array, y: Array) -> Array:
     return where(_is_nan(y), y, where(apply("eq", x, 0), 0, x * apply("log", y)))
 
 
+def _digamma(x: Array) -> Array:
+    """Reflect to x > 0, move up by the recurrence, and use the asymptotic series, then exact to 1e-16."""
+    z = where(apply("lt", x, 0), apply("sub", 1, x), x)
+    result = where(apply("lt", x, 0), apply("div", -math.pi, apply("tan", (x - apply("rint", x)) * math.pi)), 0)
+    result = where(apply("and", apply("lt", x, 0), apply("eq", x, apply("rint", x))), math.nan, result)
+    for shift in range(10):
+        result = result - apply("div", 1, z + shift)
+    z, series = z + 10, literal(0, x.dtype)
+    for coefficient in (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
+        series = (series + coefficient) / (z * z)
+    return result + apply("log", z) - apply("div", 0.5, z) - series
+
+
 def _rounding(name: str, x: Array) -> Array:
     return apply(name, x) if x.dtype.kind == "f" else x
 
@@ -153,6 +166,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "log_sigmoid_backward": _log_sigmoid_backward,
     "logaddexp": _logaddexp,
     "xlogy": _xlogy,
+    "digamma": _digamma,
+    "softshrink_backward": lambda gradient, x, width: where(apply("le", apply("abs", x), width), 0, gradient),
     "bitwise_not": lambda x: apply("xor", x, -1),
     "logical_not": lambda x: apply("xor", x, True),
     "_to_copy": lambda x, dtype: x,

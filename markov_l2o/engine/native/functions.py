@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import DType
+DType = np.dtype[Any]
 
 C_TYPES: dict[DType, str] = {
     np.dtype(np.float64): "double",

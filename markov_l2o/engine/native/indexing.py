@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..graph import aten
-from .primitives import scatter
+from .primitives import gather, scatter
 
 _COMBINATIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "maximum", "amin": "minimum"}
 
@@ -57,10 +57,6 @@ def _indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return first + offsets.reshape(offsets.shape + (1,) * (first.dim() - before - offsets.dim()))
 
 
-def _read(x: Tensor, positions: Tensor) -> Tensor:
-    return aten._unsafe_index(x.reshape(-1), [positions])
-
-
 def _write(x: Tensor, positions: Tensor, values: Any, combine: str | None = None) -> Tensor:
     values = torch.as_tensor(values, dtype=x.dtype)
     values = values.reshape(values.shape[max(values.dim() - positions.dim(), 0) :])
@@ -82,7 +78,7 @@ def _scatter(
 
 def _moved(op: Any, x: Tensor, *args: Any) -> Tensor:
     """An operation that only moves entries is applied to their positions."""
-    return _read(x, op(_places(x).double(), *args).long())
+    return gather(x, op(_places(x).double(), *args).long())
 
 
 def _moved_back(op: Any, gradient: Tensor, x: Tensor, *args: Any) -> Tensor:
@@ -126,11 +122,11 @@ def _searchsorted(
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
-    "index": lambda x, indices: _read(x, _indexed(x, indices)),
-    "index_select": lambda x, dim, index: _read(x, _selected(x, dim, index)),
-    "gather": lambda x, dim, index, sparse_grad=False: _read(x, _gathered(x, dim, index)),
-    "take": lambda x, index: _read(x, _checked(index, x.numel(), wraps=True)),
-    "embedding": lambda weight, index, *_: _read(weight, _selected(weight, 0, index)),
+    "index": lambda x, indices: gather(x, _indexed(x, indices)),
+    "index_select": lambda x, dim, index: gather(x, _selected(x, dim, index)),
+    "gather": lambda x, dim, index, sparse_grad=False: gather(x, _gathered(x, dim, index)),
+    "take": lambda x, index: gather(x, _checked(index, x.numel(), wraps=True)),
+    "embedding": lambda weight, index, *_: gather(weight, _selected(weight, 0, index)),
     "index_put": lambda x, indices, values, add=False: _write(x, _indexed(x, indices), values, "add" if add else None),
     "put": lambda x, index, values, add=False: _write(
         x, _checked(index, x.numel(), wraps=True), values.reshape(index.shape), "add" if add else None
@@ -156,5 +152,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "bucketize": lambda x, edges, **options: _searchsorted(edges, x, **options),
 }
 _PADS = [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)]
+DECOMPOSITIONS |= {f"_unsafe_{name}": DECOMPOSITIONS[name] for name in ("index", "index_put")}
 DECOMPOSITIONS |= {name: partial(_moved, getattr(aten, name)) for name in ("flip", "repeat", *_PADS)}
 DECOMPOSITIONS |= {f"{name}_backward": partial(_moved_back, getattr(aten, name)) for name in _PADS}

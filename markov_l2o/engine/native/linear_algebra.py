@@ -1,6 +1,5 @@
-"""Torch's products, solves, factorisations and convolutions, in terms of a few routines."""
+"""Torch's products, solves and factorisations, in terms of a few routines."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -114,7 +113,7 @@ def _qr(a: Tensor, mode: str = "reduced") -> Sequence[Tensor]:
         scaled = torch.where(tail == 0, 0, normal * (diagonal - head) / diagonal)
         a, q = a - scaled @ (normal.mT @ a), q - (q @ normal) @ scaled.mT
     rank = m if mode == "complete" else min(m, n)
-    return q[..., : 0 if mode == "r" else rank], a[..., :rank, :].triu()
+    return q[..., :rank], a[..., :rank, :].triu()
 
 
 def _rotated(a: Tensor, name: str) -> tuple[Tensor, Tensor]:
@@ -132,7 +131,7 @@ def _eigh(a: Tensor, uplo: str = "L", compute_v: bool = True) -> Sequence[Tensor
     shift = 1.5 * a.abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
     vectors = _rotated(a + shift * _identity(a), "linalg.eigh")[0]
     values, order = ((vectors @ a) * vectors).sum(-1).sort()
-    return values, vectors.gather(-2, order[..., None].expand_as(a)).mT[..., : None if compute_v else 0]
+    return values, vectors.gather(-2, order[..., None].expand_as(a)).mT
 
 
 def _svd(a: Tensor, full_matrices: bool = False, compute_uv: bool = True, driver: None = None) -> Sequence[Tensor]:
@@ -145,30 +144,32 @@ def _svd(a: Tensor, full_matrices: bool = False, compute_uv: bool = True, driver
     right, triangle = _qr(rows.mT, "complete" if full_matrices else "reduced")  # This completes a basis at any rank.
     left = left * torch.where(triangle.diagonal(0, -2, -1) < 0, -1, 1)[..., None]
     values = (left @ a).norm(dim=-1).sort(descending=True).values
-    return left.mT[..., : None if compute_uv else 0], values, right.mT[..., : None if compute_uv else 0]
+    return left.mT, values, right.mT
 
 
-def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
-    """A product with the input's patches."""
-    stride, padding, dilation, transposed, _, groups = settings
-    if transposed:
+def _unpacked(factors: Tensor, pivots: Tensor, *_: bool) -> Any:
+    if factors.shape[-1] != factors.shape[-2]:
         return NotImplemented
-    taps = weight.shape[2:]
-    stride, padding, dilation = (list(part) * (len(taps) // len(part)) for part in (stride, padding, dilation))
-    x = torch.nn.functional.pad(x, [pad for pad in reversed(padding) for _ in range(2)])
-    for axis, size in enumerate(taps):
-        x = x.unfold(2 + axis, (size - 1) * dilation[axis] + 1, stride[axis])[..., :: dilation[axis]]
-    places = x.shape[2 : 2 + len(taps)]
-    patches = x.flatten(2 + len(taps)).movedim(-1, 2).reshape(len(x), groups, -1, math.prod(places))
-    result = (weight.reshape(groups, len(weight) // groups, -1) @ patches).reshape(len(x), len(weight), *places)
-    return result if bias is None else result + bias.reshape(-1, *[1] * len(taps))
+    exchange = permutation(pivots)[..., None, :] == torch.arange(factors.shape[-1])[:, None]
+    return exchange, factors.tril(-1) + _identity(factors), factors.triu()
 
 
-def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *settings: Any) -> Any:
-    with torch.enable_grad():
-        leaves = [part.detach().requires_grad_() for part in (x, weight, weight.new_zeros(len(weight)))]
-        result = _convolution(*leaves, *settings[:-1])
-        return result if result is NotImplemented else torch.autograd.grad((result * gradient).sum(), leaves)
+def _plu(a: Tensor, pivot: bool = True) -> Any:
+    return NotImplemented if (found := _lu(a, pivot)) is NotImplemented else _unpacked(*found[:2])
+
+
+def _triangular_solve(b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unit: bool = False) -> Any:
+    solution = torch.linalg.solve_triangular(a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unit)
+    return solution, a.expand(*solution.shape[:-2], -1, -1)
+
+
+def _pseudoinverse(a: Tensor, atol: Tensor | None = None, rtol: Tensor | None = None, hermitian: bool = False) -> Any:
+    if hermitian or (atol is not None and rtol is None):
+        return NotImplemented
+    left, values, right = _svd(a)
+    relative = torch.finfo(a.dtype).eps * max(a.shape[-2:]) if rtol is None else rtol[..., None]
+    cutoff = (relative * values[..., :1]).clamp_min(0 if atol is None else atol[..., None])
+    return right.mT @ (torch.where(values > cutoff, 1 / values, 0)[..., None] * left.mT)
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
@@ -190,6 +191,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "linalg_qr": _qr,
     "_linalg_eigh": _eigh,
     "_linalg_svd": _svd,
-    "convolution": _convolution,
-    "convolution_backward": _convolution_backward,
+    "lu_unpack": _unpacked,
+    "linalg_lu": _plu,
+    "triangular_solve": _triangular_solve,
+    "linalg_pinv": _pseudoinverse,
 }

@@ -16,21 +16,19 @@ from torch._decomp import decomposition_table
 
 from ..capture import Uncapturable, capture
 from ..graph import Call, Graph, Value, aten, flat, mapped
-from . import arrays, indexing, linear_algebra, reductions
-from .arrays import BOOL, INDEX, Access, Array, DType, apply, broadcast, cast, permute, reshape, where
+from . import arrays, indexing, linear_algebra, reductions, windows
+from .arrays import BOOL, INDEX, Access, Array, DType, Unsupported, apply, broadcast, cast, permute, reshape, where
 from .entrywise import ARITHMETIC
-from .functions import C_TYPES, FORMULAS
+from .functions import C_TYPES
 from .products import product
 from .routines import routine
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in C_TYPES}
-_DECOMPOSITIONS = indexing.DECOMPOSITIONS | reductions.DECOMPOSITIONS | linear_algebra.DECOMPOSITIONS
+_DECOMPOSITIONS = (
+    indexing.DECOMPOSITIONS | reductions.DECOMPOSITIONS | linear_algebra.DECOMPOSITIONS | windows.DECOMPOSITIONS
+)
 _DEEPEST = 12
 """Decompositions nest about five deep. One that goes on is going round in a circle."""
-
-
-class Unsupported(Exception):
-    """The message names what no C is generated for, and the line that uses it."""
 
 
 class Check(NamedTuple):
@@ -145,6 +143,7 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "mv", "bmm", "dot", "vdot"), _product),
     **dict.fromkeys(("reshape", "convert_element_type"), lambda _, x, *__: x),
     "isnan": lambda _, x: apply("ne", x, x),
+    "signbit": lambda _, x: apply("lt", apply("copysign", 1, x), 0),
     "where": _where,
     "masked_fill": lambda result, x, mask, value: _where(result, mask, value, x),
     "cat": _joined,
@@ -154,9 +153,10 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "diagonal_scatter": lambda _, *args: _scatter_to_view(aten.diagonal, *args),
     "cumsum": partial(_cumulative, "add"),
     "cumprod": partial(_cumulative, "mul"),
+    "markov_l2o.running_maximum": partial(_cumulative, "maximum"),
     "sort": _sort,
     "linalg_solve_triangular": _substitution,
-    "_unsafe_index": lambda _, x, indices: arrays.take(x, *indices),
+    "markov_l2o.gather": lambda _, *args: arrays.take(*args),
     "markov_l2o.scatter": lambda _, *args: arrays.put(*args),
 }
 """Each gets the `Value` of the first result and then the operation's arguments. Shapes and types are set afterwards."""
@@ -186,12 +186,12 @@ class Lowering:
                 results = self._call(call, *call.arguments(look_up), [*outer, call])
                 for value, result in zip(call.results, flat([results]), strict=False):
                     if value is not None:
+                        result = result if all(value.shape) else arrays.literal(0, BOOL, value.shape)  # Not asked for.
                         assert result.size == math.prod(value.shape), call
                         known[value] = reshape(cast(result, numpy_type(value.dtype)), value.shape)
-            except Unsupported as error:
-                if outer:
-                    raise
-                raise Unsupported(f"{call.line} uses {error}, for which there is no C") from None
+            except (Unsupported, TypeError, AssertionError) as error:  # The last two mean a form that is not known.
+                what = str(error) if isinstance(error, Unsupported) else f"{call.name} in this form"
+                raise Unsupported(what if outer else f"{call.line} uses {what}, for which there is no C") from error
         return [look_up(value) for value in graph.outputs]
 
     def _call(self, call: Call, args: list[Any], options: dict[str, Any], stack: list[Call]) -> Any:
@@ -215,9 +215,6 @@ class Lowering:
             function = _DECOMPOSITIONS.get(name) if namespace == "aten" or name == "var" else None
             return self._decomposed(function or decomposition_table.get(call.op), args, options, stack)
         results = direct(call.results[0], *args, **options)
-        for result in flat([results]):
-            if result.op == "map" and result.detail not in ("cast", *FORMULAS[result.operands[-1].dtype.kind]):
-                raise Unsupported(f"{call.name} on {result.dtype}")
         if name in ("div", "floor_divide", "remainder", "fmod") and results.dtype.kind != "f":
             nonzero = cast(cast(args[1], results.dtype), BOOL)
             holds = arrays.reduce("minimum", nonzero, range(len(nonzero.shape)))
@@ -229,7 +226,9 @@ class Lowering:
             raise Unsupported(stack[-1].name)
         operands = list(dict.fromkeys(item for item in flat([*args, *options.values()]) if isinstance(item, Array)))
         # A decomposition may look at a constant index, and what it computes from one is constant again.
-        inputs = [array for array in operands if array.dtype.kind == "f" or array.numbers is None]
+        inputs = [
+            array for array in operands if array.dtype.kind == "f" or array.numbers is None or array is operands[0]
+        ]
 
         def rewritten(*tensors: Tensor) -> list[Tensor]:
             given = dict(zip(inputs, tensors, strict=True))

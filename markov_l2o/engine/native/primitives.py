@@ -1,6 +1,6 @@
-"""Operations that `decompositions` are written in and torch lacks. `lowering` turns them into routines.
+"""Operations that decompositions are written in and torch lacks. `lowering` turns them into routines.
 
-Only their shapes are ever computed in torch, while a decomposition is captured.
+They always get an input of the graph, so torch only ever computes their shapes, while a decomposition is captured.
 """
 
 import torch
@@ -12,6 +12,8 @@ for _schema, _shape in {
     "orthogonalise(Tensor rows, int width) -> Tensor": lambda rows, width: rows.clone(),
     "upper_factor(Tensor matrix) -> Tensor": torch.clone,
     "eliminate(Tensor matrix) -> Tensor": lambda matrix: torch.cat([matrix, matrix[..., :1, :]], -2),
+    "running_maximum(Tensor x, int dim) -> Tensor": lambda x, dim: x.clone(),
+    "gather(Tensor source, Tensor positions) -> Tensor": torch.take,
     "scatter(Tensor target, Tensor positions, Tensor values, str? combine) -> Tensor": lambda x, *_: x.clone(),
 }.items():
     _LIBRARY.impl(_LIBRARY.define(_schema), _shape, "CompositeExplicitAutograd")
@@ -20,4 +22,6 @@ permutation = torch.ops.markov_l2o.permutation
 orthogonalise = torch.ops.markov_l2o.orthogonalise
 upper_factor = torch.ops.markov_l2o.upper_factor
 eliminate = torch.ops.markov_l2o.eliminate
+running_maximum = torch.ops.markov_l2o.running_maximum
+gather = torch.ops.markov_l2o.gather
 scatter = torch.ops.markov_l2o.scatter

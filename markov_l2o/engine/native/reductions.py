@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .primitives import running_maximum
+
 
 def _count(x: Tensor, dim: Any) -> int:
     return math.prod(x.shape[axis] for axis in dim) if dim and x.dim() else x.numel()
@@ -62,6 +64,20 @@ def _extreme(extreme: Any, x: Tensor, dim: int | None = None, keepdim: bool = Fa
     return extreme(x) if dim is None else (extreme(x, dim), _place_of(extreme, x, dim))
 
 
+def _running(sign: int, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    values = sign * running_maximum(sign * x, dim)
+    places = torch.arange(x.shape[dim]).reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
+    return values, running_maximum(torch.where((x == values) | (x != x), places, 0), dim)
+
+
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """By doubling: after each round, an entry covers twice as many of those before it."""
+    x, reach = x.movedim(dim, 0), 1
+    while reach < len(x):
+        x, reach = torch.cat([x[:reach], x[reach:].logaddexp(x[:-reach])]), 2 * reach
+    return x.movedim(0, dim)
+
+
 def _order_statistics(x: Tensor, dim: int, first: int, count: int, descending: bool = False) -> list[Tensor]:
     return [part.narrow(dim, first, count) for part in (x if x.dim() else x[None]).sort(dim, descending)]
 
@@ -92,6 +108,9 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "topk": lambda x, k, dim=-1, largest=True, sorted=True: _order_statistics(x, dim, 0, k, largest),
     "kthvalue": lambda x, k, dim=-1, keepdim=False: _order_statistics(x, dim, k - 1, 1),
     "median": _median,
+    "cummax": partial(_running, 1),
+    "cummin": partial(_running, -1),
+    "logcumsumexp": _logcumsumexp,
     "trace": lambda x: x.diagonal().sum(),
 }
 """A result need only have the right entries in the right order: `lowering` gives it its shape and type."""

@@ -1,24 +1,10 @@
-"""The Catoni certificate for the convergence conditions, and what the safeguard saves and costs."""
+"""What the safeguard saves and costs."""
 
 import classes
 from timing import header, row
 
 import markov_l2o as ml
 from markov_l2o.algorithms import PreconditionedGradientDescent, Safeguard
-
-
-def conditions():
-    header("Class", "Certified share", "Share seen", "a", "b", "R")
-    unstopped = ml.problems.network().replace(stop=ml.stop.never(), t_max=250)
-    for problem, n_prior, n in [(ml.problems.quadratics(), 750, 1000), (unstopped, 500, 500)]:
-        solver = ml.learn(problem, n_prior=n_prior, n=n, objective=ml.objectives.convergence_theorem())
-        claim = solver.certificate["convergence_conditions"]
-        row(
-            problem.name,
-            f"{claim.bound:.4f}",
-            claim.empirical,
-            *(f"{claim.details[name]:g}" for name in ("a", "b", "radius")),
-        )
 
 
 def safeguard():
@@ -37,5 +23,4 @@ def safeguard():
 
 
 if __name__ == "__main__":
-    conditions()
     safeguard()
