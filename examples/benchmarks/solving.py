@@ -103,21 +103,22 @@ def compare(name):
     peers = [f"{their_alone:.0f} ({peer})", their_batch * BATCH / 1e6, "", ""]
     if problem.penalty is not None:
         theirs = one_by_one(coordinate_descent(problem, instances), instances)
-        peers[2:] = f"{np.median(theirs):.0f}", theirs.mean() * BATCH / 1e6
+        peers[2:] = f"{np.median(theirs):.0f}, {theirs.mean():.0f}", theirs.mean() * BATCH / 1e6
     in_c = "" if problem.rows else exported(solver, instances)
-    row(name, np.median(alone), np.quantile(alone, 0.99), batch, in_c, *peers, learning)
+    row(name, np.median(alone), alone.mean(), np.quantile(alone, 0.99), batch, in_c, *peers, learning)
 
 
 if __name__ == "__main__":
     header(
         "Class",
-        "One instance, µs",
+        "One instance: median, µs",
+        "Mean, µs",
         "99th percentile, µs",
         "10,000 instances, s",
         "Exported C, mean µs",
         "Our best classical: one, µs",
         "10,000, s",
-        "scikit-learn: one, µs",
+        "scikit-learn: median and mean, µs",
         "10,000, s",
         "Learning, s",
     )

@@ -3,7 +3,6 @@
 python examples/benchmarks/table.py [NAME ...]
 """
 
-import json
 import math
 import shutil
 import sys
@@ -28,7 +27,6 @@ def learned(name, seed, *options):
     folder = RESULTS / "-".join([name, *options[1:]]) / str(seed)
     shutil.rmtree(folder, ignore_errors=True)
     seconds = command("learn", name, "--seed", seed, "--out", folder, *options)[0]
-    (folder / "seconds").write_text(json.dumps(seconds))
     return ml.load(folder / "solver.safetensors", CATALOGUE[name].make()), seconds
 
 

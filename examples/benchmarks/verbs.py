@@ -25,6 +25,7 @@ def seconds(name, problem, n, folder):
         "sample": (lambda: ml.sample(problem, solver, n), [*saved, "--n", n, "--out", folder / "runs.nc"]),
         "certify": (lambda: ml.certify(problem, solver, n), [*saved, "--n", n]),
         "solve": (lambda: solver.solve(theta), [*saved, "--data", folder / "instances.npz", "--out", folder / "x.npz"]),
+        "export": (lambda: solver.export(folder / "c"), [*saved, "--out", folder / "c"]),
         "trace of model, n/50": (lambda: poutine.trace(ml.model(problem, solver)).get_trace(n // 50), None),
     }
     times = {"learn": (learning, command("learn", spec, "--n", n, "--out", folder / "run")[0])}
