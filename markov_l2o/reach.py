@@ -43,7 +43,7 @@ _SUSPECT_NAMES = {
     "exec",
     "__import__",
 }
-_LIBRARIES = _TRANSPARENT | sys.stdlib_module_names | {"scipy", "sklearn", "pandas", "PIL", "matplotlib", "pytest"}
+_LIBRARIES = _TRANSPARENT | sys.stdlib_module_names | {"scipy", "sklearn", "pandas", "PIL", "matplotlib", "_pytest"}
 """Packages whose own code is not looked into."""
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, enum.Enum, PurePath, torch.dtype)
@@ -89,6 +89,11 @@ def _instructions(code: types.CodeType) -> str:
         return _instructions(item) if isinstance(item, types.CodeType) else item
 
     return hashlib.sha256(repr((code.co_code, code.co_names, list(map(constant, code.co_consts)))).encode()).hexdigest()
+
+
+def _identifiers(code: types.CodeType) -> set[str]:
+    inner = (_identifiers(item) for item in code.co_consts if isinstance(item, types.CodeType))
+    return set(code.co_names).union(*inner)
 
 
 class Reach:
@@ -209,7 +214,8 @@ class Reach:
         yield function.__name__, (function.__defaults__, function.__kwdefaults__, function.__dict__)
         if not library:
             self._leaf(f"the code of {function.__name__}", _instructions(code))
-            self.opaque |= not _SUSPECT_NAMES.isdisjoint(names)
+            self.opaque |= not _SUSPECT_NAMES.isdisjoint(_identifiers(code))
+            self.opaque |= "getattr" in names and not _SUSPECT_NAMES.isdisjoint(names)
             self._computes_names |= not {"getattr", "vars", "__dict__"}.isdisjoint(names)
             yield from function.__globals__.items() if "globals" in loaded else ()
             yield from ((name, function.__globals__[name]) for name in loaded if name in function.__globals__)

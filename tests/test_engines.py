@@ -16,7 +16,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from toys import NoisyMomentum, Rate, Simple, ridge, row, scalar, scalar_steps
+from toys import Coin, NoisyMomentum, Rate, Simple, ridge, row, scalar, scalar_steps
 
 import markov_l2o as ml
 from markov_l2o import algorithms as a
@@ -223,6 +223,15 @@ def test_an_index_out_of_range_fails_that_run_alone(engine):
     runs = ml.sample(problem, a.GradientDescent(1.0), engine=engine)
     assert runs.diverged.tolist() == [False, False, True, True, False] and "IndexError" in runs.error
     assert runs.steps[runs.solved].tolist() == [10, 25, 25]
+
+
+def test_noise_that_is_drawn_one_value_at_a_time_is_told():
+    class Nested(Coin):
+        def noise(self, problem, x):
+            return pyro.sample("heads", dist.Bernoulli(pyro.sample("chance", dist.Uniform(0.0, 0.2))))
+
+    with pytest.warns(ml.SlowPathWarning, match=r"noise \(test_engines.py, line \d+\) cannot be batched"):
+        assert ml.sample(scalar(), Nested(), 200).stopping_time.mean() == pytest.approx(10, abs=2.5)
 
 
 def test_a_large_state_runs_on_a_small_stack():

@@ -31,6 +31,9 @@ _STEPS = tuple(10.0**-k for k in range(2, 9))
 _MARGIN = 1000
 """Differences of the loss count only if they are so many times its rounding."""
 
+_INEXACT = 1e-3
+"""A gradient may be off by this share, as that of an inner solver is. It cannot then vanish in the wrong place."""
+
 
 class Trust(NamedTuple):
     """`smooth` replaces the loss when it is differentiated. If `doubtful`, solutions must pass `require_true`."""
@@ -50,11 +53,11 @@ def require_true(oracle: Oracle, x: Tensor) -> None:
     for h in _STEPS:
         try:
             sides = [(float(oracle.loss(x + step * direction)) - here) / step for step in (h, -h)]
-        except (ValueError, RuntimeError, ArithmeticError):  # The loss need not be defined that far away.
+        except Exception:  # The loss need not be defined that far away.
             continue
         miss = min(max(slope, min(sides)), max(sides)) - slope
         resolved = 0 not in sides and abs(miss) * h > _MARGIN * torch.finfo(x.dtype).eps * abs(here)
-        misses.append(miss if resolved else 0.0)
+        misses.append(miss if resolved and abs(miss) > _INEXACT * abs(slope) else 0.0)
     for three in zip(misses, misses[1:], misses[2:], strict=False):
         if max(three) - min(three) < 0.2 * min(map(abs, three)):
             raise MistakeError(
@@ -91,7 +94,7 @@ def examine(problem: Problem, theta: Theta, start: Tensor) -> Trust:
     for x in _probes(start):
         try:
             gradients = [Oracle(problem, theta, smooth=function).gradient(x) for function in (None, smooth)]
-        except (ValueError, RuntimeError, ArithmeticError):  # The loss need not be defined away from the start.
+        except Exception:  # The loss need not be defined away from the start.
             continue
         difference, size = (gradients[0] - gradients[1]).norm(), gradients[0].norm()
         if smooth is None or not difference <= _MARGIN * torch.finfo(x.dtype).eps * size:

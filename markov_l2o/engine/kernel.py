@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -44,6 +45,7 @@ _COPIES_IN_A_RUN = 20
 
 _IN_TORCH = "It runs in torch, which takes roughly 100 times as long for one instance and 5 times as long for a batch."
 _ONE_BY_ONE = "It runs in torch, one instance at a time, which takes roughly 100 to 1,000 times as long."
+_BY_DRAW = "It is drawn one value at a time, which adds roughly 0.3 ms to every step of every run."
 
 _TOLD: "weakref.WeakKeyDictionary[Problem, set[str]]" = weakref.WeakKeyDictionary()
 
@@ -179,6 +181,10 @@ class Kernel:
     @cached_property
     def runner(self) -> Runner:
         reason = None
+        if not self.noise.vectorised:
+            code = getattr(getattr(self.algorithm, "inner", self.algorithm).noise, "__code__", None)
+            where = f" ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else ""
+            self._tell(f"This run's noise{where} cannot be batched: it is not just independent Pyro sites. {_BY_DRAW}")
         suits = self.device == CPU and self.graphs is not None and not torch_is_quicker(self.graphs.step)
         if self.forced == "native" or (self.forced is None and suits):
             try:
@@ -188,16 +194,17 @@ class Kernel:
                     raise ValueError(f"the native engine cannot run {self.algorithm.label()}: {error}") from error
                 reason = str(error)
         obstacle = self.obstacle if self.graphs is None else Lockstep.obstacle(self.graphs)
-        if (obstacle or reason) and not self.quiet:
-            self._tell(obstacle or reason or "", "batched or compiled" if obstacle else "compiled")
+        if obstacle:
+            self._tell(f"This run cannot be batched or compiled: {obstacle}. {_ONE_BY_ONE}")
+        elif reason:
+            self._tell(f"This run cannot be compiled: {reason}. {_IN_TORCH}")
         begin, step = self.graphs or (partial(self._as_written, part) for part in (Layout.begin, Layout.step))
         return Lockstep(begin, step, self.layout, self.device, None if obstacle else self.width)
 
-    def _tell(self, reason: str, what: str) -> None:
-        if reason not in (told := _TOLD.setdefault(self.problem, set())):
-            told.add(reason)
-            cost = _IN_TORCH if what == "compiled" else _ONE_BY_ONE
-            warnings.warn(f"This run cannot be {what}: {reason}. {cost}", SlowPathWarning, stacklevel=caller_level())
+    def _tell(self, message: str) -> None:
+        if not self.quiet and message not in (told := _TOLD.setdefault(self.problem, set())):
+            told.add(message)
+            warnings.warn(message, SlowPathWarning, stacklevel=caller_level())
 
     def _as_written(self, part: Any, *leaves: Tensor) -> Sequence[Tensor]:
         copies, shared = [leaf.clone() for leaf in leaves], trees.apply(torch.clone, self.transition.shared)

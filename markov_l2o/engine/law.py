@@ -40,7 +40,7 @@ class _AsWritten(Messenger):
         self.what, self.parameters = what, parameters
 
     def _pyro_param(self, msg: Any) -> None:
-        value = self.parameters.get(msg["name"])
+        value = self.parameters.get(msg["name"]) if msg["value"] is None else msg["value"]
         if value is None:
             value = msg["fn"](*msg["args"], **msg["kwargs"])
             self.parameters[msg["name"]] = value.detach().clone()

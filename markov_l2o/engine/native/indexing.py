@@ -1,7 +1,7 @@
 """Torch's indexing operations, as reads and writes at flat positions. Every index is checked before it is used."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,12 @@ from .primitives import gather, scatter
 _COMBINATIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "maximum", "amin": "minimum"}
 
 
-def _places(x: Tensor) -> Tensor:
-    return torch.arange(x.numel()).reshape(x.shape)
+def _places(x: Tensor, first_along: Collection[int] = ()) -> Tensor:
+    """The flat position of each entry, or of those that come first along some axes. x may be a whole data set."""
+    places = torch.zeros([1] * x.dim(), dtype=torch.int64)
+    for dim in set(range(x.dim())) - {axis % x.dim() for axis in first_along}:
+        places = places + _stride(x, dim) * torch.arange(x.shape[dim]).reshape(-1, *[1] * (x.dim() - 1 - dim))
+    return places
 
 
 def _checked(index: Tensor, size: int, wraps: bool = False) -> Tensor:
@@ -34,13 +38,13 @@ def _selected(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Tensor
     """The positions of `x.index_select(dim, index)`."""
     x = x if x.dim() else x[None]
     along = _checked(index, x.shape[dim], wraps).reshape(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
-    return _places(x).narrow(dim, 0, 1) + along * _stride(x, dim)
+    return _places(x, [dim]) + along * _stride(x, dim)
 
 
 def _gathered(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """The positions of `x.gather(dim, index)`."""
     x = x if x.dim() else x[None]
-    first = _places(x).narrow(dim, 0, 1)[tuple(slice(size) for size in index.shape)]
+    first = _places(x, [dim])[tuple(slice(size) for size in index.shape)]
     return first + _checked(index, x.shape[dim]) * _stride(x, dim)
 
 
@@ -52,7 +56,7 @@ def _indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     used = {dim: index for dim, index in enumerate(spread) if index is not None}
     offsets: Any = sum(_checked(index, x.shape[dim], wraps=True) * _stride(x, dim) for dim, index in used.items())
     zeros = torch.zeros(offsets.shape, dtype=torch.int64)
-    first = aten.index(_places(x), [None if index is None else zeros for index in spread])
+    first = aten.index(_places(x, used), [None if index is None else zeros for index in spread])
     before = min(used) if max(used) - min(used) + 1 == len(used) else 0  # NumPy's rule for where the new axes go.
     return first + offsets.reshape(offsets.shape + (1,) * (first.dim() - before - offsets.dim()))
 
