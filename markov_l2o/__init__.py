@@ -11,16 +11,17 @@ if TYPE_CHECKING:
     from .algorithm import Algorithm, Examples, Fixed, module_prior
     from .api.certify import certify
     from .api.learn import learn
+    from .api.model import model
     from .api.sample import sample
     from .certificates.certificate import Certificate, Claim
     from .engine.kernel import SlowPathWarning
     from .learning.deployment import Deploy
+    from .learning.elbo import ELBO
     from .oracle import Oracle
     from .problem import Problem
     from .process import events, functionals
     from .process.events import event
     from .process.functionals import functional
-    from .process.model import model
     from .process.runs import Runs
     from .rows import Rows
     from .solution import Solution
@@ -41,7 +42,8 @@ _HOMES = {
     ".process": "events functionals",
     ".process.events": "event",
     ".process.functionals": "functional",
-    ".process.model": "model",
+    ".api.model": "model",
+    ".learning.elbo": "ELBO",
     ".process.runs": "Runs",
     ".rows": "Rows",
     ".solution": "Solution",
@@ -50,7 +52,7 @@ _HOMES = {
 }
 
 __all__ = [
-    "Algorithm", "Certificate", "Claim", "Deploy", "Examples", "Fixed", "Oracle", "Problem", "Rows", "Runs",
+    "ELBO", "Algorithm", "Certificate", "Claim", "Deploy", "Examples", "Fixed", "Oracle", "Problem", "Rows", "Runs",
     "SlowPathWarning", "Solution", "Solver", "algorithms", "bounds", "certify", "claims", "event", "events",
     "functional", "functionals", "guides", "learn", "load", "model", "module_prior", "objectives", "penalties", "plot",
     "problems", "sample", "stop",

@@ -23,6 +23,7 @@ class Solver:
     """`deployed` is the algorithm that `certificate` is about. `prior` and `posterior` can be sampled like any other.
 
     `history` holds SVI's loss at each step: a noisy estimate of minus the ELBO, and never a certificate.
+    `parameters` are the fitted guide's, by name.
     """
 
     problem: Problem
@@ -31,6 +32,7 @@ class Solver:
     prior: Drawn
     posterior: Drawn
     history: tuple[float, ...]
+    parameters: dict[str, torch.Tensor] = field(default_factory=dict)
     forced_engine: Engine | None = None
     _kernel: Kernel = field(init=False)
     _seen: Seen = field(init=False)

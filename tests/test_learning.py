@@ -1,3 +1,4 @@
+import functools
 import math
 import random
 
@@ -6,11 +7,19 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro.infer.autoguide import AutoDelta, AutoNormal
+from pyro.infer.autoguide import (
+    AutoDelta,
+    AutoDiagonalNormal,
+    AutoLowRankMultivariateNormal,
+    AutoMultivariateNormal,
+    AutoNormal,
+)
+from test_programs import Schedule, Timed
 from torch.distributions import constraints
 from toys import NoisyMomentum, Point, Rate, Simple, ridge, scalar, scalar_steps
 
 import markov_l2o as ml
+from markov_l2o.isolation import seeded
 from markov_l2o.learning.chart import Chart
 from markov_l2o.learning.evaluation import Evaluator
 
@@ -58,7 +67,7 @@ def test_it_learns_when_every_prior_draw_fails(centre):
 )
 def test_svi_reaches_the_gibbs_posterior(objective, log_factor, monkeypatch):
     steps, step = [], pyro.infer.SVI.step
-    monkeypatch.setattr(pyro.infer.SVI, "step", lambda svi: steps.append(1) or step(svi))
+    monkeypatch.setattr(pyro.infer.SVI, "step", lambda svi, n: steps.append(1) or step(svi, n))
     solver = ml.learn(scalar({"c": CURVATURES}), Rate(), n_prior=0, guide=FAMILY, objective=objective)
     factors = torch.stack([log_factor(scalar_steps(CURVATURES, rate)) for rate in RATES])
     torch.testing.assert_close(solver.posterior.measure.logits, factors.log_softmax(0))
@@ -145,6 +154,7 @@ def test_a_users_guide_is_fitted_and_charged_its_exact_ratio():
 @pytest.mark.parametrize(
     "guide",
     [
+        AutoDelta,
         AutoDelta(Rate().prior),
         AutoNormal(Rate().prior),
         lambda problem: None,
@@ -207,6 +217,108 @@ def test_training_does_not_hand_back_something_worse_than_its_start():
             return super().step({"rate": alpha["rate"] * alpha["factor"]}, oracle, state, eta)
 
     assert ml.learn(scalar(), Misled(dist.LogNormal(0.0, 0.3)), n_prior=100).certificate["stopping_time"].empirical < 16
+
+
+AUTOGUIDES = [AutoNormal, AutoDiagonalNormal, AutoMultivariateNormal, AutoLowRankMultivariateNormal]
+
+
+@pytest.mark.parametrize("guide", [*AUTOGUIDES[:3], functools.partial(AutoLowRankMultivariateNormal, rank=1)])
+def test_an_autoguide_is_fitted_charged_its_exact_ratio_and_saved(guide, tmp_path):
+    prior = dist.LogNormal(torch.tensor(-1.5).double(), 1.0)
+    solver = ml.learn(scalar(), Rate(prior), n_prior=0, n=500, guide=guide)
+    rate, fitted = solver.alpha["rate"], dist.LogNormal(solver.parameters["rate.loc"], solver.parameters["rate.scale"])
+    assert 1.2 < rate < 1.9 and fitted.scale < 0.2
+    assert solver.certificate.about["log_density_ratio"] == pytest.approx(
+        float(fitted.log_prob(rate) - prior.log_prob(rate))
+    )
+    solver.save(tmp_path / "solver")
+    loaded = ml.load(tmp_path / "solver", scalar(), Rate(prior))
+    torch.testing.assert_close(loaded.parameters, solver.parameters)
+    assert torch.equal(*(ml.sample(scalar(), s.posterior, 9).x for s in (loaded, solver)))
+
+
+def test_the_users_optimizer_is_used_and_the_fitted_parameters_can_be_read():
+    still, moving = (
+        ml.learn(
+            scalar(), Rate(), n_prior=0, n=200, guide=own_guide, optimizer=pyro.optim.Adam({"lr": rate})
+        ).parameters
+        for rate in (0.0, 0.02)
+    )
+    assert still["loc"] == 0 and still["scale"] == pytest.approx(0.3) and moving["loc"] > 0.2 > moving["scale"]
+
+
+def test_learn_runs_the_public_model_and_elbo(monkeypatch):
+    pairs, step = set(), pyro.infer.SVI.step
+    monkeypatch.setattr(
+        pyro.infer.SVI, "step", lambda svi, n: pairs.add((svi.model, type(svi.loss.__self__))) or step(svi, n)
+    )
+    ml.learn(scalar(), Rate(), n_prior=20, n=20)
+    ((model, elbo),) = pairs
+    assert elbo is ml.ELBO and type(model) is type(ml.model(scalar(), Rate(), objective=ml.objectives.default()))
+
+
+def test_the_models_factor_is_the_bounds():
+    objective = ml.claims.Mean(ml.functionals.stopping_time, ml.claims.Hedged(0.3))
+    trace = pyro.poutine.trace(ml.model(scalar(), Rate(), objective=objective, n=400)).get_trace(8)
+    times = scalar_steps(trace.nodes["theta/c"]["value"], trace.nodes["alpha/rate"]["value"].double())
+    assert trace.nodes["objective"]["fn"].log_factor == pytest.approx(400 * float((-0.3 * times / 50).log1p().mean()))
+
+
+def handwritten(model):
+    def guide(n):
+        pyro.sample("alpha/rate", dist.LogNormal(pyro.param("loc", torch.tensor(-1.0)), 0.1))
+
+    return guide
+
+
+@pytest.mark.parametrize("make", [handwritten, *(lambda model, kind=kind: kind(model.prior) for kind in AUTOGUIDES)])
+def test_a_loop_of_ones_own_fits_a_guide_that_can_then_be_certified(make):
+    model = ml.model(scalar(), Rate(), objective=ml.objectives.default())
+    with pyro.get_param_store().scope(), seeded(0):
+        svi = pyro.infer.SVI(model, guide := make(model), pyro.optim.Adam({"lr": 0.05}), ml.ELBO(8))
+        losses = [svi.step(32) for _ in range(60)]
+        posterior = model.posterior(guide)
+    assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:3])
+    assert ml.certify(scalar(), posterior)["stopping_time"].bound < 13
+    assert len(ml.sample(scalar(), posterior, 20, keep="alpha").alpha["rate"].unique()) == 20
+
+
+def test_the_exact_elbo_of_a_discrete_guide():
+    class Choice(Rate):
+        def prior(self, problem):
+            return {"rate": torch.tensor(RATES).double()[pyro.sample("k", dist.Categorical(torch.ones(6)))]}
+
+    def guide(n):
+        pyro.sample("alpha/k", dist.Categorical(weights))
+
+    weights, problem = torch.arange(1.0, 7) / 21, scalar({"c": CURVATURES})
+    model = ml.model(problem, Choice(), objective=ml.objectives.stopping_time_theorem(0.7))
+    means = torch.stack([scalar_steps(CURVATURES, rate).mean() for rate in RATES])
+    assert ml.ELBO().loss(model, guide) == pytest.approx(float(weights.double() @ (0.7 * means + (6 * weights).log())))
+    with pytest.raises(ValueError, match="held-out"):
+        ml.certify(problem, model.posterior(guide))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"), [(lambda model: AutoDelta(model.prior), "point mass"), (AutoNormal, "model.prior")]
+)
+def test_the_elbo_refuses_a_guide_that_it_cannot_fit(make, message):
+    model = ml.model(scalar(), Rate(), objective=ml.objectives.default())
+    with pyro.get_param_store().scope(), pytest.raises(ValueError, match=message):
+        ml.ELBO().loss(model, make(model))
+
+
+def test_a_weight_for_each_step_is_learned():
+    class PerStep(Schedule):
+        def prior(self, problem):
+            return {"rates": pyro.sample("rates", dist.LogNormal(torch.full((80,), -1.5), 0.5).to_event(1))}
+
+        def step(self, alpha, oracle, state, eta):
+            return Timed(state.x - alpha["rates"][state.t.long()] * oracle.gradient(state.x), state.t + 1)
+
+    problem = scalar(stop=ml.stop.gradient_below(1e-3))
+    before = ml.sample(problem, PerStep(None)).stopping_time.mean()
+    assert ml.learn(problem, PerStep(None), n_prior=100).certificate["stopping_time"].bound < 0.6 * before
 
 
 def test_global_state_is_left_alone_and_does_not_matter():

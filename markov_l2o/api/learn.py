@@ -3,24 +3,25 @@
 from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from pyro.optim import PyroOptim
 
 from .. import instances, objectives, trees
 from ..algorithm import Algorithm, Deploys, as_algorithm
 from ..algorithms.catalogue import default_menu
 from ..certificates.data_split import Split, split
-from ..certificates.issuing import Askable, Claims, Inquiry, as_question, as_questions, side_by_side
+from ..certificates.issuing import Askable, Claims, Inquiry, as_objective, as_questions, side_by_side
 from ..certificates.questions import Average, Plan
 from ..certificates.routes import FinitePosterior, OneDraw, Route
-from ..digests import digest
+from ..digests import digest, settings_digest
 from ..engine.kernel import Engine, Kernel
 from ..engine.memory import require_memory
 from ..engine.reachable import require_reachable
-from ..errors import MistakeError
 from ..isolation import derive, plain_torch, seeded
 from ..learning import svi
+from ..learning.bound_model import BoundModel
 from ..learning.chart import Chart
 from ..learning.checks import require_used
 from ..learning.deployment import Deploy, deployment, provisional_route
@@ -39,6 +40,20 @@ _COPIES_IN_LEARNING = 250
 """Learning on large pictures was measured to hold about so many arrays the size of x and θ, each with a copy."""
 
 
+class _Request(NamedTuple):
+    """A call of `learn`, checked and with its defaults. `trained` tells that the prior is built on prior problems."""
+
+    menu: Menu
+    family: Family
+    optimizer: PyroOptim | None
+    trained: bool
+    target: Average
+    inquiry: Inquiry
+    deploy: Deploy
+    route: Route
+    seed: int
+
+
 @plain_torch()
 def learn(
     problem: Problem,
@@ -49,6 +64,7 @@ def learn(
     delta: float = 0.05,
     seed: int = 0,
     guide: Family | Callable[[Problem], Any] | None = None,
+    optimizer: PyroOptim | None = None,
     objective: Askable | None = None,
     claims: Claims = None,
     deploy: Deploy = Deploy.DRAW,
@@ -63,24 +79,25 @@ def learn(
     algorithm: by default the learned algorithm for the problem's kind, with the best of its preconditioners.
     n_prior, n: by default 500 and 1,000; of your own instances, a third (500 at most) and the rest. With `n_prior=0`
         the prior is the algorithm's own.
-    guide, objective, claims: see `ml.guides`, `ml.objectives` and `ml.claims`.
+    guide, objective, claims: see `ml.guides`, `ml.objectives` and `ml.claims`. The guide may also be the class of
+        one of Pyro's normal autoguides.
+    optimizer: one of `pyro.optim`, for the posterior. By default it is Adam with a falling rate.
     checkpoint: a folder in which an interrupted call leaves what the same call needs to resume.
     """
     menu = default_menu(problem) if algorithm is None else Menu([as_algorithm(algorithm)])
     first, deploy = menu.candidates[0], Deploy(deploy)
-    target, inquiry = _inquiry(objective, claims, delta)
+    if optimizer is not None and not isinstance(optimizer, PyroOptim):
+        raise ValueError(f'optimizer must be one of Pyro\'s, such as pyro.optim.Adam({{"lr": 0.1}}), not {optimizer!r}')
+    target, questions = objectives.default() if objective is None else as_objective(objective), as_questions(claims)
+    inquiry = Inquiry(questions if objective is None else questions | {target.name: target}, delta)
     kernel, chart = Kernel(problem, first, device=device, engine=engine), Chart(problem, first)
-    listed = [list(candidate.items()) for candidate in getattr(guide, "candidates", None) or ()]
-    job = inquiry.digest(kernel, target, guide, deploy, len(menu.candidates), digest(listed))
-    n_prior, purpose = (
-        _default_n_prior(problem, n) if n_prior is None else n_prior,
-        "learn" + job * callable(problem.theta),
-    )
-    data = split(problem, n_prior, n, seed, purpose, first.seen(), kernel.keys_read)
+    family = as_family(guide, chart)
+    job = inquiry.digest(kernel, target, guide, deploy, len(menu.candidates), _settings(guide, optimizer))
+    n_prior = _default_n_prior(problem, n) if n_prior is None else n_prior
+    data = split(problem, n_prior, n, seed, "learn" + job * callable(problem.theta), first.seen(), kernel.keys_read)
     require_memory(_COPIES_IN_LEARNING * (problem.dimension + theta_size(problem)), "learning", "use a smaller problem")
     require_reachable(kernel, data.test.n)
     require_used(chart, kernel)
-    family = as_family(guide, chart)
     trained = data.prior is not None and not family.keeps_own_prior(chart)
     route = provisional_route(deploy, family, chart, trained)
     inquiry.fixed(kernel, route, data.n, None)
@@ -92,12 +109,21 @@ def learn(
     with reporting(progress) as report:
         workshop = Workshop(derive(data.test.seed, "training"), kernel.device, engine, executor, report, journal)
         try:
-            solver = _learn(menu, family, trained, target, inquiry, deploy, route, data, seed, workshop)
+            solver = _learn(
+                _Request(menu, family, optimizer, trained, target, inquiry, deploy, route, seed), data, workshop
+            )
         except BaseException:
             workshop.save()
             raise
     workshop.finish()
     return solver
+
+
+def _settings(guide: Any, optimizer: Any) -> str:
+    """A hash of what a guide and an optimizer hold in lists and dicts."""
+    listed = [list(candidate.items()) for candidate in getattr(guide, "candidates", None) or ()]
+    options = [getattr(guide, "keywords", {}), getattr(optimizer, "pt_optim_args", {})]
+    return digest(listed, *(settings_digest(*part.values()) for part in options if isinstance(part, dict) and part))
 
 
 def _default_n_prior(problem: Problem, n: int | None) -> int:
@@ -107,25 +133,8 @@ def _default_n_prior(problem: Problem, n: int | None) -> int:
     return min(500, total // 3 if n is None else max(total - n, 0))
 
 
-def _inquiry(objective: Askable | None, claims: Claims, delta: float) -> tuple[Average, Inquiry]:
-    target, questions = objectives.default() if objective is None else as_question(objective), as_questions(claims)
-    if not isinstance(target, Average):
-        raise ValueError(f"{target.name} cannot be an objective; give a functional, an event or one of ml.objectives")
-    return target, Inquiry(questions if objective is None else questions | {target.name: target}, delta)
-
-
-def _learn(
-    menu: Menu,
-    family: Family,
-    trained: bool,
-    target: Average,
-    inquiry: Inquiry,
-    deploy: Deploy,
-    route: Route,
-    data: Split,
-    seed: int,
-    workshop: Workshop,
-) -> Solver:
+def _learn(request: _Request, data: Split, workshop: Workshop) -> Solver:
+    menu, family, optimizer, trained, target, inquiry, deploy, route, seed = request
     problem, executor = data.test.problem, workshop.executor
 
     # Everything that the theorems need fixed is settled here, from the prior problems alone.
@@ -145,14 +154,10 @@ def _learn(
     inquiry = inquiry.fixed(kernel, route, data.n, pilot)
     target = target.fixed(Plan(kernel, OneDraw(0.0), data.n, inquiry.share, pilot))
 
-    posterior = prior
-    history: list[float] = []
+    fit = svi.Fit(measure, {}, [])
     if chart.size:
-        before = trees.apply(torch.clone, read := chart.law.reach().tensors)
-        fitted, history = svi.fit(measure, family, svi.Evidence(chart, target, data.test, workshop), trained, seconds)
-        if not trees.same(before, read):
-            raise MistakeError("fitting the guide changed a tensor that the prior reads; give the guide a copy of it")
-        posterior = Drawn(chart, fitted, data.used)
+        fit = svi.fit(BoundModel(kernel, target, data, workshop), measure, family, optimizer, trained, seconds)
+    posterior = Drawn(chart, fit.posterior, data.used)
     workshop.save()
 
     deployed, route, tested = deployment(
@@ -164,7 +169,7 @@ def _learn(
         parts.append(inquiry.measure(kernel, data, executor, workshop.progress))
     found = side_by_side(parts) if isinstance(route, FinitePosterior) else parts[0]
     certificate = inquiry.certificate(found, kernel, route, data, seed)
-    return Solver(problem, deployed, certificate, prior, posterior, tuple(history), workshop.engine)
+    return Solver(problem, deployed, certificate, prior, posterior, tuple(fit.history), fit.parameters, workshop.engine)
 
 
 def _last(problems: Problems, size: int) -> Problems:

@@ -26,7 +26,7 @@ from .budgets import Band
 from .certificate import Certificate
 from .convergence import ConvergenceConditions
 from .data_split import Split
-from .questions import Mean, Plan, Question, Share
+from .questions import Average, Mean, Plan, Question, Share
 from .routes import Evidence, Route
 
 Askable = Question | functionals.Functional | events.Event | str
@@ -58,6 +58,12 @@ def as_question(claim: Askable) -> Question:
             f"{claim!r} is not a claim; give a functional, an event, one of ml.claims, or one of {list(NAMED)}"
         )
     return claim
+
+
+def as_objective(claim: Askable) -> Average:
+    if not isinstance(question := as_question(claim), Average):
+        raise ValueError(f"{question.name} cannot be an objective; give a functional, an event or one of ml.objectives")
+    return question
 
 
 def as_questions(claims: Claims) -> dict[str, Question]:

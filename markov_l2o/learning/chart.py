@@ -113,6 +113,14 @@ class Chart:
         with Promote(torch.float64):
             return jacobian + sum(trace.nodes[name]["fn"].log_prob(site["value"]).sum() for name, site in sites.items())
 
+    def log_prob(self, values: Values) -> Tensor:
+        """The density of the algorithm's own prior at these values of its sites."""
+        trace = self._run(self.law.program, poutine.condition(data=values))
+        with Promote(torch.float64):
+            return torch.stack(
+                [trace.nodes[name]["fn"].log_prob(trace.nodes[name]["value"]).sum() for name in values]
+            ).sum()
+
     def encode(self, values: Values) -> Tensor:
         """The z at which the sites have these values."""
         trace = self._run(self.law.program, poutine.condition(data=values))

@@ -1,17 +1,18 @@
-"""Families for the posterior. `learn(guide=...)` takes one of these, or a Pyro program like `Algorithm.prior`."""
+"""Families for the posterior. `learn(guide=...)` takes one of these, an autoguide's class or a Pyro program."""
 
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.infer import autoguide
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
@@ -27,7 +28,20 @@ from .measures import Gaussian, Table, Traced
 MAX_CANDIDATES = 1024
 
 
+_EXACT_AUTOGUIDES = (
+    autoguide.AutoNormal,
+    autoguide.AutoDiagonalNormal,
+    autoguide.AutoMultivariateNormal,
+    autoguide.AutoLowRankMultivariateNormal,
+)
+"""They draw normal numbers and map them one-to-one onto the sites, so their density is known exactly."""
+
+_POINT_MASS = "is a point mass, whose KL from a continuous prior is infinite; use a normal guide such as AutoNormal"
+
+
 class Family(ABC):
+    is_reparameterised: ClassVar[bool] = True
+
     def keeps_own_prior(self, chart: Chart) -> bool:
         """Whether the family is written for the algorithm's own prior, which training must then leave alone."""
         return False
@@ -39,6 +53,11 @@ class Family(ABC):
     @abstractmethod
     def posterior(self, chart: Chart, prior: Any) -> Any:
         """A law of z at the current values of its `pyro.param`s."""
+
+    def parameters(self, chart: Chart, posterior: Any) -> dict[str, Tensor]:
+        """What users can read of a fitted posterior: each site's mean and deviation, in unconstrained coordinates."""
+        moments = {"loc": posterior.law.mean, "scale": posterior.law.stddev}
+        return {f"{name}.{kind}": part for kind, z in moments.items() for name, part in chart.split(z).items()}
 
 
 def _moments(chart: Chart, prior: Any) -> tuple[Tensor, Tensor]:
@@ -74,6 +93,35 @@ class LowRankGaussian(Family):
         return Gaussian(loc, scale, scale[:, None] * factor)
 
 
+@dataclass(eq=False)
+class Auto(Family):
+    """One of Pyro's normal autoguides, on α's unconstrained coordinates in units of the prior's spread.
+
+    In those units the prior is about standard normal, which is where the guide starts.
+    """
+
+    make: Callable[..., Any]
+    _guide: Any = field(default=None, init=False)
+
+    def posterior(self, chart: Chart, prior: Any) -> Gaussian:
+        centre, spread = _moments(chart, prior)
+        if self._guide is None:
+            standard = dist.Normal(torch.zeros_like(centre), 1.0).to_event(1)
+            start = {"init_loc_fn": autoguide.init_to_mean, "init_scale": 1.0} | getattr(self.make, "keywords", {})
+            self._guide = self.make(lambda: pyro.sample("z", standard), **start)
+            with seeded(0), pyro.get_param_store().scope():
+                self._guide()
+        guide = pyro.module("guide", self._guide)
+        if isinstance(guide, autoguide.AutoNormal):
+            return Gaussian(centre + spread * guide.locs.z, spread * guide.scales.z)
+        law = guide.get_posterior()
+        if isinstance(guide, autoguide.AutoMultivariateNormal):
+            return Gaussian(centre + spread * law.mean, spread[:, None] * law.scale_tril)
+        if isinstance(guide, autoguide.AutoLowRankMultivariateNormal):
+            return Gaussian(centre + spread * law.mean, spread * law.cov_diag.sqrt(), spread[:, None] * law.cov_factor)
+        return Gaussian(centre + spread * law.mean, spread * law.stddev)
+
+
 @dataclass(frozen=True, eq=False)
 class Finite(Family):
     """Weights on finitely many values of α.
@@ -105,6 +153,9 @@ class Finite(Family):
     def posterior(self, chart: Chart, prior: Any) -> Table:
         return Table(prior.points, pyro.param("logits", prior.logits.clone()))
 
+    def parameters(self, chart: Chart, posterior: Any) -> dict[str, Tensor]:
+        return {"weights": posterior.logits.exp()}
+
 
 def _point(chart: Chart, candidate: Mapping[str, Any]) -> Tensor:
     if candidate.keys() != chart.shapes.keys():
@@ -129,7 +180,7 @@ def _enumerated(chart: Chart) -> list[dict[str, Tensor]]:
     return [dict(zip(laws, values, strict=True)) for values in itertools.product(*supports)]
 
 
-class _OwnParameters(Messenger):
+class OwnParameters(Messenger):
     """Pyro trains the very tensor that a parameter starts from, which the prior may hold too. So it gets a copy."""
 
     def _pyro_param(self, msg: Any) -> None:
@@ -143,6 +194,10 @@ class Program(Family):
     """A user's guide: a Pyro program of the problem, with `pyro.param`s, that samples exactly the prior's sites."""
 
     guide: Callable[[Problem], Any]
+    is_reparameterised: ClassVar[bool] = False
+
+    def parameters(self, chart: Chart, posterior: Any) -> dict[str, Tensor]:
+        return dict(pyro.get_param_store().items())
 
     def keeps_own_prior(self, chart: Chart) -> bool:
         return True
@@ -151,26 +206,35 @@ class Program(Family):
         """Refuse any guide whose density against the prior is not exactly known."""
 
         program = partial(self.guide, chart.problem)
-        with seeded(0), pyro.get_param_store().scope(), _OwnParameters(), blaming("the guide"):
+        with seeded(0), pyro.get_param_store().scope(), OwnParameters(), blaming("the guide"):
             sites = latent_sites(poutine.trace(program).get_trace())
             replayed = poutine.condition(program, {name: site["value"] for name, site in sites.items()})
             is_random = draws_from(Reach(program).all_generators, replayed)
-        if sites.keys() != chart.shapes.keys() or is_random:
-            raise MistakeError(
-                f"the guide must sample exactly the prior's sites {list(chart.shapes)}, with no auxiliary latents or "
-                f"other randomness, but it samples {list(sites)}; use ml.guides.DiagonalGaussian() for an autoguide"
-            )
-        for name, site in sites.items():
-            if not _has_density(site, chart.law.sites[name]):
-                raise MistakeError(f"the guide's site {name!r} is a point mass or has no density against the prior's")
+        if is_random:
+            raise MistakeError("the guide has auxiliary randomness outside its sites, so its density is not known")
+        require_density(None, sites, {name: chart.law.sites[name] for name in chart.shapes})
         return prior
 
     def posterior(self, chart: Chart, prior: Any) -> Traced:
         program = partial(self.guide, chart.problem)
         if torch.is_grad_enabled():
-            return Traced(chart, _OwnParameters()(program))
+            return Traced(chart, OwnParameters()(program))
         values = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
         return Traced(chart, poutine.substitute(program, data=values))
+
+
+def require_density(guide: Any, sites: dict[str, Any], prior_sites: dict[str, Any]) -> None:
+    """Raise unless a guide with these sites has a known density against a prior with those."""
+    is_exact = type(guide) in _EXACT_AUTOGUIDES
+    own = {name: site for name, site in sites.items() if not (is_exact and site["infer"].get("is_auxiliary"))}
+    if own.keys() != prior_sites.keys():
+        raise MistakeError(
+            f"the guide must sample exactly the prior's sites {list(prior_sites)}, with no auxiliary latents, but it "
+            f"samples {list(own)[:9]}; an autoguide must be a normal one, built on α's sites alone, as in model.prior"
+        )
+    for name, site in () if is_exact else own.items():
+        if not _has_density(site, prior_sites[name]):
+            raise MistakeError(f"the guide's site {name!r} has no density against the prior's, or {_POINT_MASS}")
 
 
 def _has_density(site: Any, prior_site: Any) -> bool:
@@ -190,6 +254,14 @@ def _has_density(site: Any, prior_site: Any) -> bool:
 def as_family(guide: Family | Callable[[Problem], Any] | None, chart: Chart) -> Family:
     if guide is None:
         return Finite() if chart.discrete else DiagonalGaussian()
+    kind = getattr(guide, "func", guide)  # A functools.partial may set a rank.
+    if kind in _EXACT_AUTOGUIDES:
+        return Auto(guide)  # type: ignore[arg-type]
+    if autoguide.AutoDelta in (kind, type(kind)):
+        raise ValueError(f"AutoDelta {_POINT_MASS}")
+    if isinstance(kind, autoguide.AutoGuide) or (isinstance(kind, type) and issubclass(kind, autoguide.AutoGuide)):
+        names = ", ".join(exact.__name__ for exact in _EXACT_AUTOGUIDES)
+        raise ValueError(f"an autoguide has auxiliary latents, so it must be given as one of the classes {names}")
     if not isinstance(guide, Family) and (isinstance(guide, type) or not callable(guide)):
         raise ValueError(
             f"guide must be a family such as ml.guides.DiagonalGaussian(), or a Pyro program, not {guide!r}"

@@ -26,9 +26,14 @@ class _Measure(dist.TorchDistribution):
 class Table(_Measure):
     """A law on finitely many distinct `points`."""
 
+    has_enumerate_support = True
+
     def __init__(self, points: Tensor, logits: Tensor) -> None:
         self.points, self.logits = points, logits.log_softmax(0)
         super().__init__(points.shape[1])
+
+    def enumerate_support(self, expand: bool = True) -> Tensor:
+        return self.points
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.points[dist.Categorical(logits=self.logits).sample(sample_shape)]
@@ -58,15 +63,19 @@ class Traced(_Measure):
 
 
 class Gaussian(_Measure):
-    """The normal law with covariance diag(scale²) + factor·factorᵀ."""
+    """The normal law with covariance diag(scale²) + factor·factorᵀ, or with the Cholesky factor `scale`."""
 
     has_rsample = True
 
     def __init__(self, loc: Tensor, scale: Tensor, factor: Tensor | None = None) -> None:
         self.loc, self.scale, self.factor = loc, scale, factor
-        self.law: Any = dist.Normal(loc, scale, validate_args=False).to_event(1)
+        self.law: Any
         if factor is not None:
             self.law = dist.LowRankMultivariateNormal(loc, factor, scale.square(), validate_args=False)
+        elif scale.dim() == 2:
+            self.law = dist.MultivariateNormal(loc, scale_tril=scale, validate_args=False)
+        else:
+            self.law = dist.Normal(loc, scale, validate_args=False).to_event(1)
         super().__init__(len(loc))
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:

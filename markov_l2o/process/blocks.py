@@ -84,8 +84,11 @@ class Problems:
 
     def affordable_head(self) -> tuple[Theta, int]:
         """As many of the first problems as training can use and hold, and their number."""
-        count = min(self.n, 8192, max(16, _HEAD_NUMBERS // max(theta_size(self.problem), 1)))
-        return self.head(count), count
+        return self.head(self.affordable), self.affordable
+
+    @property
+    def affordable(self) -> int:
+        return min(self.n, 8192, max(16, _HEAD_NUMBERS // max(theta_size(self.problem), 1)))
 
     @classmethod
     def given(cls, problem: Problem, data: Theta, seed: int) -> "Problems":

@@ -1,6 +1,6 @@
 """The Markovian model as an ordinary Pyro program."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import pyro
@@ -12,57 +12,58 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .. import instances, trees
-from ..algorithm import Algorithm, Deploys, as_algorithm
+from ..algorithm import Alpha
 from ..engine.draws import GivenNoise
-from ..engine.kernel import Engine, Kernel
+from ..engine.kernel import Kernel
 from ..engine.law import Law, theta_law
 from ..engine.memory import require_memory
 from ..engine.rollout import Batch
 from ..errors import MistakeError, whole_number
+from ..instances import Theta
 from ..isolation import plain_torch, seeded
-from ..problem import Problem
 from ..rows import Subset
 from ..trees import Tree
-from .runs import KEEPABLE, Runs, run
+from .runs import Runs, run
+
+ALPHA = "alpha/"
+"""What the names of α's sites start with."""
 
 
-def model(
-    problem: Problem, algorithm: Algorithm | Deploys, *, keep: Collection[str] = KEEPABLE, engine: Engine | None = None
-) -> Callable[[int], Runs]:
-    """A Pyro program of n, the number of problems, that draws one α, n problems and their noise, and runs them.
+class Model:
+    """The program that `ml.model` returns. Unless θ is a program, it draws from `instances` or the problem's own."""
 
-    The sites are `alpha/NAME`, `theta/NAME` and `eta/STEP/NAME`, the last two in the plate `problems`. The trajectory
-    is recorded in the deterministic sites `run/NAME`. Noise is drawn for all `t_max` steps of every run, so a trace
-    can be replayed under another α.
-    """
-    kernel, law = Kernel(problem, as_algorithm(algorithm), engine=engine), theta_law(problem)
-    eta_size = sum(leaf.numel() for leaf in trees.leaves(kernel.noise.example))
+    def __init__(self, kernel: Kernel, keep: Collection[str], instances: Theta | None = None) -> None:
+        self.kernel, self._keep, self._instances = kernel, keep, instances or kernel.problem.theta
+        self._law = theta_law(kernel.problem)
 
     @plain_torch()
-    def program(n: int = 1) -> Runs:
-        n = whole_number("n", n, 1)
+    def prior(self, n: int = 1) -> Alpha:
+        """The program of α's sites alone."""
+        return trees.take(_sample(self.kernel.alpha, "alpha", 1, None), 0)
+
+    @plain_torch()
+    def __call__(self, n: int = 1) -> Runs:
+        kernel, problem, n = self.kernel, self.kernel.problem, whole_number("n", n, 1)
         if get_plates():
             raise MistakeError("ml.model cannot run inside another plate; use Predictive with parallel=False")
-        size = n * problem.t_max * (2 + 2 * eta_size + problem.dimension * ("iterates" in keep))
+        eta_size = sum(leaf.numel() for leaf in trees.leaves(kernel.noise.example))
+        size = n * problem.t_max * (2 + 2 * eta_size + problem.dimension * ("iterates" in self._keep))
         require_memory(size, f"a trace of {n:,} runs", "trace fewer problems, or use ml.sample")
         plate = pyro.plate("problems", n, dim=-1)
-        alpha = _sample(kernel.alpha, "alpha", 1, None)
-        if law is not None:
-            theta = _sample(law, "theta", n, plate)
+        alpha = trees.apply(lambda leaf: leaf.expand(n, *leaf.shape), self.prior())
+        if self._law is not None:
+            theta = _sample(self._law, "theta", n, plate)
         else:
             with plate:
-                index = pyro.sample("theta/index", Subset(instances.count(problem.theta), 1))
-            theta = trees.take(problem.theta, index[:, 0].expand(n))
+                index = pyro.sample("theta/index", Subset(instances.count(self._instances), 1))
+            theta = trees.take(self._instances, index[:, 0].expand(n))
         steps = range(problem.t_max if eta_size else 1)
         eta = trees.leaves(trees.stack([_sample(kernel.noise, f"eta/{t}", n, plate) for t in steps]))
-        noise = GivenNoise([leaf.transpose(0, 1) for leaf in eta])
-        alpha = trees.apply(lambda leaf: leaf.expand(n, *leaf.shape[1:]), alpha)
+        batch = Batch(theta, n, alpha=alpha, noise=GivenNoise([leaf.transpose(0, 1) for leaf in eta]))
         with poutine.block():
-            runs = run(kernel, Batch(theta, n, alpha=alpha, noise=noise), keep)
+            runs = run(kernel, batch, self._keep)
         _record(runs.padded(problem.t_max + 1), plate)
         return runs
-
-    return program
 
 
 def _record(runs: Runs, plate: Any) -> None:

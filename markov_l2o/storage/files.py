@@ -43,6 +43,7 @@ def save(solver: Solver, path: Path) -> None:
         "posterior": _measure_parts(solver.posterior.measure),
         "seen": solver.posterior.seen(),
         "history": torch.tensor(solver.history, dtype=torch.float64),
+        "parameters": solver.parameters,
         "probes": _probes(solver.problem, Fixed(solver.algorithm, alpha)),
     }
     tensors: dict[str, Tensor] = {}
@@ -91,7 +92,16 @@ def read(
     if "runs" not in probes and algorithm is not None and same_law:
         migration.require_certificate_holds(problem, deployed, certificate, path)
     history = tuple(content["history"].tolist())
-    return Solver(problem, deployed, certificate, prior, posterior, history, engine or content.get("engine"))
+    return Solver(
+        problem,
+        deployed,
+        certificate,
+        prior,
+        posterior,
+        history,
+        content.get("parameters", {}),
+        engine or content.get("engine"),
+    )
 
 
 def _open(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
