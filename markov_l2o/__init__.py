@@ -8,47 +8,47 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import algorithms, bounds, claims, guides, objectives, penalties, plot, problems, stop
-    from .algorithm import Algorithm, Examples, Fixed, module_prior
     from .api.certify import certify
     from .api.learn import learn
+    from .api.load import load
     from .api.model import model
     from .api.sample import sample
     from .certificates.certificate import Certificate, Claim
     from .engine.kernel import SlowPathWarning
-    from .learning.deployment import Deploy
-    from .learning.elbo import ELBO
-    from .oracle import Oracle
-    from .problem import Problem
+    from .inference.deployment import Deploy
+    from .inference.elbo import ELBO
+    from .interface.algorithm import Algorithm, Examples, Fixed, module_prior
+    from .interface.oracle import Oracle
+    from .interface.problem import Problem
+    from .interface.rows import Rows
     from .process import events, functionals
     from .process.events import event
     from .process.functionals import functional
     from .process.runs import Runs
-    from .rows import Rows
     from .solution import Solution
     from .solver import Solver
-    from .storage.files import load
 
 _HOMES = {
     "": "algorithms bounds claims guides objectives penalties plot problems stop",
-    ".algorithm": "Algorithm Examples Fixed module_prior",
+    ".interface.algorithm": "Algorithm Examples Fixed module_prior",
     ".api.certify": "certify",
     ".api.learn": "learn",
     ".api.sample": "sample",
     ".certificates.certificate": "Certificate Claim",
     ".engine.kernel": "SlowPathWarning",
-    ".learning.deployment": "Deploy",
-    ".oracle": "Oracle",
-    ".problem": "Problem",
+    ".inference.deployment": "Deploy",
+    ".interface.oracle": "Oracle",
+    ".interface.problem": "Problem",
     ".process": "events functionals",
     ".process.events": "event",
     ".process.functionals": "functional",
     ".api.model": "model",
-    ".learning.elbo": "ELBO",
+    ".inference.elbo": "ELBO",
     ".process.runs": "Runs",
-    ".rows": "Rows",
+    ".interface.rows": "Rows",
     ".solution": "Solution",
     ".solver": "Solver",
-    ".storage.files": "load",
+    ".api.load": "load",
 }
 
 __all__ = [

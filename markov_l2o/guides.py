@@ -1,5 +1,5 @@
 """Families for the posterior."""
 
-from .learning.guides import DiagonalGaussian, Finite, LowRankGaussian
+from .inference.guides import DiagonalGaussian, Finite, LowRankGaussian
 
 __all__ = ["DiagonalGaussian", "Finite", "LowRankGaussian"]

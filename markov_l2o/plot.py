@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from . import trees
 from .certificates.certificate import Certificate, Claim, outwards, percent
-from .oracle import Oracle
-from .precision import Promote
-from .problem import Problem
+from .interface.oracle import Oracle
+from .interface.problem import Problem
 from .process import functionals
 from .process.events import Event
 from .process.runs import Runs
 from .solver import Solver
+from .utils import trees
+from .utils.precision import Promote
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

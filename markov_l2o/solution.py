@@ -10,17 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import bounds, instances, trees
+from . import bounds
 from .certificates.certificate import Certificate, percent
 from .engine.kernel import Kernel
 from .engine.ledger import Status
 from .engine.rollout import Batch
 from .engine.single import Single
-from .errors import caller_level, whole_number
-from .instances import Theta
-from .isolation import derive, plain_torch
-from .problem import MAX_STEPS, Problem
+from .interface import instances
+from .interface.instances import Theta
+from .interface.problem import MAX_STEPS, Problem
 from .process.runs import Runs, run
+from .utils import trees
+from .utils.errors import caller_level, whole_number
+from .utils.isolation import derive, plain_torch
 
 FALSE_ALARMS = 1e-3
 """The chance that a batch from the certified distribution is reported as drifted, if the certificate holds."""

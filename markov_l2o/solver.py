@@ -7,33 +7,26 @@ from typing import Any
 import cloudpickle
 import torch
 
-from .algorithm import Algorithm, Alpha, Fixed
-from .certificates.certificate import Certificate, printable
+from .certificates.certificate import printable
 from .engine.kernel import Engine, Kernel
-from .export import exported
-from .files import write_all
-from .learning.measures import Drawn
-from .problem import Problem
-from .seen import Seen, marked, note_numbers
+from .interface.algorithm import Algorithm, Alpha, Fixed
+from .interface.seen import Seen, marked, note_numbers
+from .process.inference_data import from_algorithms
 from .solution import Solution, Solving
+from .storage.contents import Contents
+from .storage.export import exported
+from .storage.files import save
+from .utils.files import write_all
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Solver:
+class Solver(Contents):
     """`deployed` is the algorithm that `certificate` is about. `prior` and `posterior` can be sampled like any other.
 
     `history` holds SVI's loss at each step: a noisy estimate of minus the ELBO, and never a certificate.
     `parameters` are the fitted guide's, by name.
     """
 
-    problem: Problem
-    deployed: Algorithm
-    certificate: Certificate
-    prior: Drawn
-    posterior: Drawn
-    history: tuple[float, ...]
-    parameters: dict[str, torch.Tensor] = field(default_factory=dict)
-    forced_engine: Engine | None = None
     _kernel: Kernel = field(init=False)
     _seen: Seen = field(init=False)
     _ways: dict[Any, Solving] = field(default_factory=dict, init=False)
@@ -112,14 +105,11 @@ class Solver:
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file, in one step. `ml.load` reads it."""
-        from .storage.files import save
-
+        self.require_unchanged()
         save(self, Path(path))
 
     def to_arviz(self, draws: int = 500, seed: int = 0) -> Any:
         """Draws of α from the prior and the posterior, as ArviZ data."""
-        from .process.inference_data import from_algorithms
-
         return from_algorithms(self.problem, {"prior": self.prior, "posterior": self.posterior}, draws, seed)
 
     def __repr__(self) -> str:

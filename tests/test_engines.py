@@ -23,8 +23,8 @@ from markov_l2o import algorithms as a
 from markov_l2o import problems
 from markov_l2o.algorithms.catalogue import CLASSICAL, LEARNED
 from markov_l2o.engine.native import compiler
-from markov_l2o.isolation import seeded
-from markov_l2o.trees import cast, leaves
+from markov_l2o.utils.isolation import seeded
+from markov_l2o.utils.trees import cast, leaves
 
 SMALL = {
     "quadratics": problems.quadratics(9),

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import markov_l2o as ml
 from markov_l2o import algorithms as a
 from markov_l2o import cli, problems
-from markov_l2o.trees import leaves
+from markov_l2o.utils.trees import leaves
 
 pytestmark = pytest.mark.skipif(shutil.which("gcc") is None, reason="needs gcc")
 

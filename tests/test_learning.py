@@ -19,9 +19,9 @@ from torch.distributions import constraints
 from toys import NoisyMomentum, Point, Rate, Simple, ridge, scalar, scalar_steps
 
 import markov_l2o as ml
-from markov_l2o.isolation import seeded
-from markov_l2o.learning.chart import Chart
-from markov_l2o.learning.evaluation import Evaluator
+from markov_l2o.inference.chart import Chart
+from markov_l2o.inference.evaluation import Evaluator
+from markov_l2o.utils.isolation import seeded
 
 RATES = [0.6, 1.0, 1.5, 1.55, 1.6, 2.5]
 FAMILY = ml.guides.Finite([{"rate": rate} for rate in RATES])

@@ -21,8 +21,8 @@ import markov_l2o as ml
 from markov_l2o import cli
 from markov_l2o.algorithms import LBFGS, GradientDescent
 from markov_l2o.engine import memory, reachable
-from markov_l2o.isolation import Stream, seeded
-from markov_l2o.precision import Promote
+from markov_l2o.utils.isolation import Stream, seeded
+from markov_l2o.utils.precision import Promote
 
 
 @pytest.mark.filterwarnings("ignore:The checkpoint")
@@ -149,7 +149,7 @@ HOST = torch.ones(2)
 
 def test_the_seed_reaches_a_gpus_generator(monkeypatch):
     gpu = torch.Generator()
-    monkeypatch.setattr("markov_l2o.isolation._gpu_generators", lambda: [gpu])
+    monkeypatch.setattr("markov_l2o.utils.isolation._gpu_generators", lambda: [gpu])
     for scope in (Stream, seeded):
         before, draws = gpu.get_state(), []
         for seed in (1, 1, 2):

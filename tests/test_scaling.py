@@ -10,9 +10,10 @@ from toys import Coin, NoisyMomentum, Rate, ridge, scalar
 from typer.testing import CliRunner
 
 import markov_l2o as ml
-from markov_l2o import cli, trees
+from markov_l2o import cli
 from markov_l2o.engine import lockstep
 from markov_l2o.engine.kernel import Kernel
+from markov_l2o.utils import trees
 
 
 @pytest.fixture(scope="module")

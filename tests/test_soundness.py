@@ -12,10 +12,10 @@ from toys import Coin, Rate, Simple, scalar, scalar_steps
 
 import markov_l2o as ml
 from markov_l2o import bounds
-from markov_l2o.algorithm import Seen
 from markov_l2o.algorithms import GradientDescent, Safeguard
 from markov_l2o.certificates.data_split import split
 from markov_l2o.certificates.routes import ContinuousPosterior, OneDraw
+from markov_l2o.interface.algorithm import Seen
 
 CURVATURES = torch.rand(300, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 0.9 + 0.1
 

@@ -1,31 +1,41 @@
 import ast
+import graphlib
 from pathlib import Path
 
 import markov_l2o as ml
 
+ROOT = Path(ml.__file__).parent
 LAYERS = [
-    "bounds",
-    "digests errors files isolation labels precision progress reach trees",
-    "algorithm instances oracle penalties problem rows seen stop",
+    "bounds utils",
+    "interface penalties stop",
     "engine",
     "process",
     "certificates claims",
-    "learning guides objectives",
+    "inference guides objectives",
     "algorithms problems",
-    "api export plot solution solver storage",
+    "api plot solution solver storage",
     "cli __main__ __init__",
 ]
 
 
-def test_imports_point_down_the_layers():
-    rank = {name: i for i, names in enumerate(LAYERS) for name in names.split()}
-    root = Path(ml.__file__).parent
-    for path in root.rglob("*.py"):
-        parts = path.relative_to(root).with_suffix("").parts
+def imports():
+    """For each module, as a tuple of names, the modules of ours that it imports, inside functions too."""
+    found = {}
+    for path in ROOT.rglob("*.py"):
+        module = path.relative_to(ROOT).with_suffix("").parts
+        found[module] = set()
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                targets = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
-                assert all(rank[target] <= rank[parts[0]] for target in targets), path
+            for alias in node.names if isinstance(node, ast.ImportFrom) and node.level else ():
+                base = (*module[: len(module) - node.level], *filter(None, (node.module or "").split(".")))
+                options = [(*base, alias.name), (*base, alias.name, "__init__"), base, (*base, "__init__")]
+                found[module].add(next(o for o in options if o and ROOT.joinpath(*o).with_suffix(".py").exists()))
+    return found
+
+
+def test_imports_point_down_the_layers_and_make_no_circle():
+    rank, graph = {name: i for i, names in enumerate(LAYERS) for name in names.split()}, imports()
+    assert all(rank[target[0]] <= rank[module[0]] for module, targets in graph.items() for target in targets)
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 
 def test_every_public_name_resolves():

@@ -12,10 +12,10 @@ import test_soundness
 import torch
 
 import markov_l2o as ml
-from markov_l2o.algorithm import Algorithm, Seen
 from markov_l2o.api import certify, learn
 from markov_l2o.certificates import data_split, issuing, questions, routes
 from markov_l2o.engine import draws, dry_run, law, ledger, rollout
+from markov_l2o.interface.algorithm import Algorithm, Seen
 from markov_l2o.process import blocks, events, functionals
 
 

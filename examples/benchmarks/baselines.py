@@ -8,7 +8,7 @@ import torch
 
 import markov_l2o as ml
 from markov_l2o import algorithms as a
-from markov_l2o.algorithms.first_order import initial_rate
+from markov_l2o.algorithms.classical.first_order import initial_rate
 
 
 def instance(theta, i):

@@ -1,15 +1,15 @@
 """Classical and learned algorithms, written on the public interface as a user would."""
 
 from .bases import Cosine, Dense, Diagonal
-from .first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
-from .neural import CoordinatewiseNetwork
-from .polyak import AveragedPolyak
-from .preconditioned import PreconditionedGradientDescent
-from .quasi_newton import QuasiNewton
+from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
+from .classical.second_order import LBFGS, ConjugateGradients, DouglasRachford
+from .classical.stochastic import SGD, Adam, PolyakSGD
+from .learned.neural import CoordinatewiseNetwork
+from .learned.polyak import AveragedPolyak
+from .learned.preconditioned import PreconditionedGradientDescent
+from .learned.quasi_newton import QuasiNewton
+from .learned.splitting import ProximalNewton, ProximalSplitting
 from .safeguard import Safeguard
-from .second_order import LBFGS, ConjugateGradients, DouglasRachford
-from .splitting import ProximalNewton, ProximalSplitting
-from .stochastic import SGD, Adam, PolyakSGD
 
 __all__ = [
     "FISTA",

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..algorithm import Alpha, Examples
-from ..errors import MistakeError
-from ..problem import Problem
+from ..interface.algorithm import Alpha, Examples
+from ..interface.problem import Problem
+from ..utils.errors import MistakeError
 
 DENSE_LIMIT = 2000
 """The largest dimension for a dense preconditioner. Its memory grows as d², and the time to fit it as d³."""

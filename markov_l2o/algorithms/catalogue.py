@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
-from ..algorithm import Algorithm
-from ..learning.prior import Menu
-from ..problem import Problem
+from ..inference.prior import Menu
+from ..interface.algorithm import Algorithm
+from ..interface.problem import Problem
 from .bases import Cosine, Dense, Diagonal
-from .first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
-from .neural import CoordinatewiseNetwork
-from .polyak import AveragedPolyak
-from .preconditioned import PreconditionedGradientDescent
-from .quasi_newton import QuasiNewton
-from .second_order import LBFGS, ConjugateGradients, DouglasRachford
-from .splitting import ProximalNewton, ProximalSplitting
-from .stochastic import SGD, Adam, PolyakSGD
+from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
+from .classical.second_order import LBFGS, ConjugateGradients, DouglasRachford
+from .classical.stochastic import SGD, Adam, PolyakSGD
+from .learned.neural import CoordinatewiseNetwork
+from .learned.polyak import AveragedPolyak
+from .learned.preconditioned import PreconditionedGradientDescent
+from .learned.quasi_newton import QuasiNewton
+from .learned.splitting import ProximalNewton, ProximalSplitting
 
 CLASSICAL: dict[str, Callable[[], Algorithm]] = {
     "gradient-descent": GradientDescent,

@@ -5,9 +5,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..algorithm import Algorithm, Alpha
-from ..errors import MistakeError
-from ..problem import Problem
+from ..interface.algorithm import Algorithm, Alpha
+from ..interface.problem import Problem
+from ..utils.errors import MistakeError
 
 
 def normal(name: str, centre: Tensor | float, spread: float, *shape: int) -> Tensor:

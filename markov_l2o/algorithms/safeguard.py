@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import trees
-from ..algorithm import Algorithm, Alpha, Wrapper, as_algorithm
-from ..oracle import Oracle, slack
+from ..interface.algorithm import Algorithm, Alpha, Wrapper, as_algorithm
+from ..interface.oracle import Oracle, slack
+from ..utils import trees
 from .secants import dot
 
 _RANGE = 1e12

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..oracle import Oracle, slack
+from ..interface.oracle import Oracle, slack
 from .secants import dot
 
 

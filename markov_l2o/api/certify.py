@@ -5,7 +5,6 @@ from concurrent.futures import Executor
 
 import torch
 
-from ..algorithm import Algorithm, Deploys, as_algorithm
 from ..certificates.certificate import Certificate
 from ..certificates.comparison import SpeedUp
 from ..certificates.convergence import ConvergenceConditions
@@ -15,11 +14,12 @@ from ..certificates.questions import Question
 from ..certificates.routes import Fresh
 from ..engine.kernel import Engine, Kernel
 from ..engine.reachable import require_reachable
-from ..isolation import plain_torch
-from ..problem import Problem
+from ..interface.algorithm import Algorithm, Deploys, as_algorithm
+from ..interface.problem import Problem
 from ..process.blocks import run_all
-from ..progress import Report, reporting
 from ..solver import Solver
+from ..utils.isolation import plain_torch
+from ..utils.progress import Report, reporting
 
 _PILOT = 64
 

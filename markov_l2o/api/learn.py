@@ -8,31 +8,33 @@ from typing import Any, NamedTuple
 import torch
 from pyro.optim import PyroOptim
 
-from .. import instances, objectives, trees
-from ..algorithm import Algorithm, Deploys, as_algorithm
+from .. import objectives
 from ..algorithms.catalogue import default_menu
 from ..certificates.data_split import Split, split
 from ..certificates.issuing import Askable, Claims, Inquiry, as_objective, as_questions, side_by_side
 from ..certificates.questions import Average, Plan
 from ..certificates.routes import FinitePosterior, OneDraw, Route
-from ..digests import digest, settings_digest
 from ..engine.kernel import Engine, Kernel
 from ..engine.memory import require_memory
 from ..engine.reachable import require_reachable
-from ..isolation import derive, plain_torch, seeded
-from ..learning import svi
-from ..learning.bound_model import BoundModel
-from ..learning.chart import Chart
-from ..learning.checks import require_used
-from ..learning.deployment import Deploy, deployment, provisional_route
-from ..learning.guides import Family, as_family
-from ..learning.measures import Drawn, own_prior
-from ..learning.prior import Menu, Trainer
-from ..learning.workshop import Workshop
-from ..problem import Problem
+from ..inference import svi
+from ..inference.bound_model import BoundModel
+from ..inference.chart import Chart
+from ..inference.checks import require_used
+from ..inference.deployment import Deploy, deployment, provisional_route
+from ..inference.guides import Family, as_family
+from ..inference.measures import Drawn, own_prior
+from ..inference.prior import Menu, Trainer
+from ..inference.workshop import Workshop
+from ..interface import instances
+from ..interface.algorithm import Algorithm, Deploys, as_algorithm
+from ..interface.problem import Problem
 from ..process.blocks import Problems, run_all, theta_size
-from ..progress import Report, reporting
 from ..solver import Solver
+from ..utils import trees
+from ..utils.digests import digest, settings_digest
+from ..utils.isolation import derive, plain_torch, seeded
+from ..utils.progress import Report, reporting
 
 _PILOT = 200
 

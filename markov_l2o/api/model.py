@@ -2,18 +2,18 @@
 
 from collections.abc import Collection
 
-from ..algorithm import Algorithm, Deploys, as_algorithm
 from ..certificates.data_split import split
 from ..certificates.issuing import Askable, as_objective
 from ..certificates.questions import Plan
 from ..certificates.routes import OneDraw
 from ..engine.kernel import Engine, Kernel
-from ..isolation import derive, plain_torch
-from ..learning.bound_model import BoundModel
-from ..learning.workshop import Workshop
-from ..problem import Problem
+from ..inference.bound_model import BoundModel
+from ..inference.workshop import Workshop
+from ..interface.algorithm import Algorithm, Deploys, as_algorithm
+from ..interface.problem import Problem
 from ..process.model import Model
 from ..process.runs import KEEPABLE
+from ..utils.isolation import derive, plain_torch
 
 _DELTA = 0.05
 """An objective's free parameter, such as λ, is chosen for this δ if it is left out."""

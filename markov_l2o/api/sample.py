@@ -7,17 +7,18 @@ from functools import partial
 import numpy as np
 import torch
 
-from .. import instances, trees
-from ..algorithm import Algorithm, Deploys, as_algorithm
 from ..certificates.data_split import MAX_PROBLEMS
 from ..engine.kernel import Engine, Kernel
 from ..engine.reachable import require_reachable
-from ..errors import whole_number
-from ..isolation import derive, plain_torch
-from ..problem import Problem
+from ..interface import instances
+from ..interface.algorithm import Algorithm, Deploys, as_algorithm
+from ..interface.problem import Problem
 from ..process.blocks import Problems, run_all
 from ..process.runs import KEEPABLE, Runs
-from ..progress import Report, reporting
+from ..utils import trees
+from ..utils.errors import whole_number
+from ..utils.isolation import derive, plain_torch
+from ..utils.progress import Report, reporting
 
 KEEP = ("loss", "residual", "theta", "x")
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import bounds
-from ..algorithm import Algorithm
 from ..bounds.numerics import Array
 from ..engine.kernel import Kernel
 from ..engine.rollout import Batch
-from ..isolation import derive
+from ..interface.algorithm import Algorithm
 from ..process.functionals import oracle_calls
 from ..process.runs import Runs, Setting, run
+from ..utils.isolation import derive
 from .certificate import Claim, outwards
 from .questions import Plan, Question
 from .routes import Evidence

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import instances, trees
-from ..algorithm import Seen
 from ..engine.memory import require_memory
-from ..errors import whole_number
-from ..isolation import derive
-from ..problem import Problem
+from ..interface import instances
+from ..interface.algorithm import Seen
+from ..interface.problem import Problem
 from ..process.blocks import Problems
+from ..utils import trees
+from ..utils.errors import whole_number
+from ..utils.isolation import derive
 
 MAX_PROBLEMS = 100_000_000
 LEAST_INSTANCES = 10

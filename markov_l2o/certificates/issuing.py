@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import instances
-from ..algorithm import Algorithm
 from ..bounds.numerics import Array, confidence_cost
-from ..digests import digest, settings_digest
 from ..engine.kernel import Kernel
 from ..engine.law import Law, theta_law
-from ..problem import Problem
+from ..interface import instances
+from ..interface.algorithm import Algorithm
+from ..interface.problem import Problem
 from ..process import events, functionals
 from ..process.blocks import Block, map_blocks, run_block
 from ..process.runs import Runs, Setting
-from ..progress import Report
+from ..utils.digests import digest, settings_digest
+from ..utils.progress import Report
 from .budgets import Band
 from .certificate import Certificate
 from .convergence import ConvergenceConditions

@@ -14,14 +14,14 @@ import numpy as np
 
 import markov_l2o as ml
 
-from .. import instances
-from ..algorithm import as_algorithm
 from ..certificates.certificate import printable
 from ..engine.kernel import Kernel
-from ..files import replacing, write_all
-from ..learning.workshop import checkpoints_kept
+from ..inference.workshop import checkpoints_kept
+from ..interface import instances
+from ..interface.algorithm import as_algorithm
 from ..problems.catalogue import CATALOGUE
 from ..solution import Solving
+from ..utils.files import replacing, write_all
 from . import names
 
 

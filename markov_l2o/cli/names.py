@@ -7,16 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .. import instances, objectives
-from ..algorithm import Algorithm, as_algorithm
+from .. import objectives
 from ..algorithms.catalogue import CLASSICAL, LEARNED
 from ..certificates.budgets import ErrorQuantile, Quantile
 from ..certificates.issuing import DEFAULT
-from ..errors import blaming
-from ..problem import Problem
+from ..interface import instances
+from ..interface.algorithm import Algorithm, as_algorithm
+from ..interface.problem import Problem
 from ..problems.catalogue import CATALOGUE
 from ..solver import Solver
 from ..storage.files import read
+from ..utils.errors import blaming
 
 _OBJECTIVES: dict[str, Callable[[], Any]] = {
     "stopping-time-theorem": objectives.stopping_time_theorem,
@@ -79,7 +80,7 @@ def algorithm(spec: str, target: Problem, own: str | None = None) -> Algorithm |
         raise ValueError(
             f"unknown algorithm {spec!r}; use a saved solver, file.py:name, or a name from `markov-l2o list`"
         )
-    return read(path, target, None if own is None else _defined(own), same_law=False)
+    return Solver(**vars(read(path, target, None if own is None else _defined(own), same_law=False)))
 
 
 def claims(specs: list[str] | None, quantiles: list[float] | None) -> list[Any]:

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..errors import current_line, describe
-from ..isolation import LOCK, plain_torch
+from ..utils.errors import current_line, describe
+from ..utils.isolation import LOCK, plain_torch
 from .graph import Call, Graph, Value, aten, flat, mapped
 from .rewrites import WITH_FACTORS, ScalarIndices, factorises_transpose, masked_put
 

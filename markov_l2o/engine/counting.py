@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import penalties, stop, trees
-from ..instances import Theta
-from ..isolation import plain_torch, seeded
-from ..oracle import Oracle
-from ..precision import CPU
-from ..problem import Problem
+from ..interface import penalties, stop
+from ..interface.instances import Theta
+from ..interface.oracle import Oracle
+from ..interface.problem import Problem
+from ..utils import trees
+from ..utils.isolation import plain_torch, seeded
+from ..utils.precision import CPU
 from .capture import Uncapturable, capture
 from .gradients import Trust
 from .transition import Carry, Layout, Transition

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import trees
-from ..isolation import derive
+from ..utils import trees
+from ..utils.isolation import derive
 from .law import Law
 
 Numbers = NDArray[np.int64]

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from .. import trees
-from ..algorithm import Alpha
-from ..errors import MistakeError, blaming
-from ..instances import Theta
-from ..isolation import plain_torch, seeded
-from ..oracle import Oracle
-from ..problem import Problem
-from ..reach import changed_by
+from ..interface.algorithm import Alpha
+from ..interface.instances import Theta
+from ..interface.oracle import Oracle
+from ..interface.problem import Problem
+from ..utils import trees
+from ..utils.errors import MistakeError, blaming
+from ..utils.isolation import plain_torch, seeded
+from ..utils.reach import changed_by
 from .gradients import Trust, examine
 from .randomness import draws_from, uses_entropy
 from .transition import Layout, Start, Transition

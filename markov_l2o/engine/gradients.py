@@ -17,10 +17,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import MistakeError
-from ..instances import Theta
-from ..oracle import Oracle, Smooth
-from ..problem import Problem
+from ..interface.instances import Theta
+from ..interface.oracle import Oracle, Smooth
+from ..interface.problem import Problem
+from ..utils.errors import MistakeError
 from .capture import Uncapturable, capture
 from .graph import Graph
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..precision import CPU
+from ..utils.precision import CPU
 
 aten = torch.ops.aten
 

@@ -11,15 +11,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import trees
-from ..algorithm import Algorithm, Alpha
-from ..digests import digest
-from ..errors import MistakeError, caller_level
-from ..instances import Watched
-from ..isolation import LOCK, plain_torch, seeded
-from ..precision import CPU
-from ..problem import Problem
-from ..reach import changes
+from ..interface.algorithm import Algorithm, Alpha
+from ..interface.instances import Watched
+from ..interface.problem import Problem
+from ..utils import trees
+from ..utils.digests import digest
+from ..utils.errors import MistakeError, caller_level
+from ..utils.isolation import LOCK, plain_torch, seeded
+from ..utils.precision import CPU
+from ..utils.reach import changes
 from .capture import Uncapturable, capture
 from .counting import call_limit
 from .dry_run import dry_run

@@ -12,13 +12,13 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from .. import trees
-from ..digests import digest
-from ..errors import MistakeError, blaming
-from ..isolation import Stream, derive, plain_torch, reseed, seeded
-from ..problem import Problem
-from ..reach import Reach, changed_by
-from ..trees import Tree
+from ..interface.problem import Problem
+from ..utils import trees
+from ..utils.digests import digest
+from ..utils.errors import MistakeError, blaming
+from ..utils.isolation import Stream, derive, plain_torch, reseed, seeded
+from ..utils.reach import Reach, changed_by
+from ..utils.trees import Tree
 from .capture import Uncapturable, capture
 from .graph import Graph
 from .randomness import draws_from, states, uses_entropy

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..oracle import Oracle, slack
+from ..interface.oracle import Oracle, slack
 
 Ledger = dict[str, Tensor]
 

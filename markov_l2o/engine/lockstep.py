@@ -10,9 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..errors import describe
-from ..isolation import LOCK
-from ..precision import CPU
+from ..utils.errors import describe
+from ..utils.isolation import LOCK
+from ..utils.precision import CPU
 from .capture import Function
 from .graph import Graph
 from .job import Job

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..isolation import state_of
+from ..utils.isolation import state_of
 
 _ATTEMPTS = 5
 """Another thread, such as one of Dask's, may use a global generator at any moment, but not at every attempt."""

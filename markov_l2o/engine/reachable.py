@@ -5,8 +5,8 @@ import time
 
 import torch
 
-from .. import trees
-from ..isolation import cores
+from ..utils import trees
+from ..utils.isolation import cores
 from .kernel import Kernel
 from .ledger import Status
 from .rollout import Batch, rollout

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import trees
-from ..algorithm import Alpha
-from ..instances import Theta
-from ..isolation import cores, lock_is_held, plain_torch, seeded
+from ..interface.algorithm import Alpha
+from ..interface.instances import Theta
+from ..utils import trees
+from ..utils.isolation import cores, lock_is_held, plain_torch, seeded
 from .draws import Draws, Noise
 from .gradients import require_true
 from .job import CURVE_FIELDS, Job

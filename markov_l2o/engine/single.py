@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import trees
-from ..isolation import plain_torch
+from ..utils import trees
+from ..utils.isolation import plain_torch
 from .job import Job
 from .kernel import Kernel
 from .ledger import Status

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..isolation import LOCK
+from ..utils.isolation import LOCK
 from .capture import Function, Mode
 
 _PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm"}

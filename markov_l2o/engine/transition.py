@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import trees
-from ..algorithm import Algorithm, Alpha
-from ..errors import MistakeError
-from ..instances import Theta
-from ..oracle import Oracle
-from ..precision import CPU, Promote
-from ..problem import Problem
-from ..reach import Reach
+from ..interface.algorithm import Algorithm, Alpha
+from ..interface.instances import Theta
+from ..interface.oracle import Oracle
+from ..interface.problem import Problem
+from ..utils import trees
+from ..utils.errors import MistakeError
+from ..utils.precision import CPU, Promote
+from ..utils.reach import Reach
 from .gradients import Trust
 from .ledger import Ledger, open_ledger, update_ledger
 

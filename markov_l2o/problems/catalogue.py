@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..problem import Problem
+from ..interface.problem import Problem
 from .imaging import deblurring, sparse_coding
 from .least_squares import lasso, quadratics, rotated_quadratics
 from .networks import network, network_minibatch

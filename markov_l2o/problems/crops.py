@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..engine.memory import require_memory
-from ..rows import Subset
+from ..interface.rows import Subset
 from .pictures import picture_files, read_picture
 
 

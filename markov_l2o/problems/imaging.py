@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import stop
-from ..instances import Theta
-from ..problem import Problem
+from ..interface import stop
+from ..interface.instances import Theta
+from ..interface.problem import Problem
 from .crops import crops
 from .least_squares import l1_least_squares, normal, uniform
 

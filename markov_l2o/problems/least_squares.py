@@ -8,9 +8,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from .. import penalties, stop
-from ..instances import Theta
-from ..problem import Problem
+from ..interface import penalties, stop
+from ..interface.instances import Theta
+from ..interface.problem import Problem
 
 
 def uniform(name: str, low: float, high: float, *shape: int) -> Tensor:

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import stop
-from ..instances import Theta
-from ..problem import Problem
-from ..rows import Rows
+from ..interface import stop
+from ..interface.instances import Theta
+from ..interface.problem import Problem
+from ..interface.rows import Rows
 from .least_squares import normal, uniform
 
 POINTS, DEGREE = 50, 5

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, TiffImagePlugin
 from torch import Tensor
 
-from ..errors import caller_level
-from ..isolation import LOCK
+from ..utils.errors import caller_level
+from ..utils.isolation import LOCK
 
 MAX_PIXELS = 1_000_000_000
 

@@ -14,15 +14,16 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from .. import instances, trees
-from ..algorithm import Seen
 from ..engine.kernel import Kernel
 from ..engine.law import Law, theta_law
 from ..engine.memory import require_memory
 from ..engine.rollout import Batch
-from ..instances import Theta
-from ..isolation import LOCK, derive, plain_torch
-from ..problem import Problem
+from ..interface import instances
+from ..interface.algorithm import Seen
+from ..interface.instances import Theta
+from ..interface.problem import Problem
+from ..utils import trees
+from ..utils.isolation import LOCK, derive, plain_torch
 from .runs import Runs, join, run
 
 Result = TypeVar("Result")

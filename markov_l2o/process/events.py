@@ -13,7 +13,7 @@ import torch
 from pyro.poutine import Trace
 from torch import Tensor
 
-from ..errors import whole_number
+from ..utils.errors import whole_number
 from .functionals import for_each_run, runs_of
 from .runs import Runs
 

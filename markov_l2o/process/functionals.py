@@ -9,7 +9,7 @@ import torch
 from pyro.poutine import Trace
 from torch import Tensor
 
-from ..errors import blaming
+from ..utils.errors import blaming
 from .runs import Runs, Setting
 
 
@@ -74,22 +74,11 @@ def functional(low: float, high: float, *, keep: Sequence[str] = ()) -> Callable
     return decorate
 
 
-def _rate(runs: Runs) -> Tensor:
-    ledger = runs.ledger
-    if "optimum" in ledger:
-        first, last = ledger["first_loss"] - ledger["optimum"], (ledger["loss"] - ledger["optimum"]).clamp_min(0)
-    else:
-        first, last = ledger["first_residual"], ledger["residual"]
-    rate = (last.double() / first) ** (1 / runs.steps.double())
-    measured = ~runs.failed & (runs.steps > 0) & (first > 0) & first.isfinite() & (last >= 0)
-    return torch.where(measured, rate.clamp_max(1), 1.0)
-
-
 stopping_time = Functional("stopping_time", lambda runs: runs.stopping_time, lambda setting: (0, setting.t_max))
 """min(τ, t_max)."""
 
-rate = Functional("rate", _rate, lambda _: (0, 1))
+rate = Functional("rate", lambda runs: runs.rate, lambda _: (0, 1))
 """min(1, (gap at τ / gap at 0)^(1/τ)). It is 1 for a failed run, and for one that took no step."""
 
-oracle_calls = Functional("oracle_calls", lambda runs: runs.ledger["calls"].double(), lambda s: (0, s.most_calls))
+oracle_calls = Functional("oracle_calls", lambda runs: runs.oracle_calls, lambda s: (0, s.most_calls))
 """The points at which the algorithm asked for the loss or the gradient, those in `init` included."""

@@ -3,20 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-import arviz
 import numpy as np
-import xarray
 from torch import Tensor
 
-from .. import trees
-from ..algorithm import Algorithm
 from ..engine.kernel import Kernel
 from ..engine.memory import require_memory
-from ..errors import whole_number
-from ..isolation import derive
-from ..problem import Problem
-from . import functionals
-from .runs import CURVES, Runs
+from ..interface.algorithm import Algorithm
+from ..interface.problem import Problem
+from ..utils import trees
+from ..utils.errors import whole_number
+from ..utils.isolation import derive
 
 
 def _variables(name: str, tree: Any, leading: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -30,6 +26,9 @@ def _variables(name: str, tree: Any, leading: tuple[str, ...] = ()) -> dict[str,
 
 
 def _assemble(groups: dict[str, dict[str, Any]]) -> Any:
+    import arviz  # It takes a second, and most programs never need it.
+    import xarray
+
     datasets: dict[str, Any] = {name: xarray.Dataset(variables) for name, variables in groups.items() if variables}
     datasets = {
         name: data.assign_coords({d: np.arange(n) for d, n in data.sizes.items()}) for name, data in datasets.items()
@@ -39,21 +38,11 @@ def _assemble(groups: dict[str, dict[str, Any]]) -> Any:
     )
 
 
-def from_runs(runs: Runs) -> Any:
-    """`posterior` holds the functionals and any α that was kept, and `posterior_predictive` the trajectories."""
-    scalars = {f.name: f(runs) for f in (functionals.stopping_time, functionals.rate, functionals.oracle_calls)}
-    paths = _variables("x", runs.kept.get("x", {}))
-    for name in CURVES:
-        paths |= _variables(name, runs.kept.get(name, {}), ("step",))
-    outcomes = {"solved": runs.solved, "timed_out": runs.timed_out, "diverging": runs.diverged, "n_steps": runs.steps}
-    return _assemble(
-        {
-            "posterior": _variables("", scalars | {"alpha": runs.kept.get("alpha", {})}),
-            "posterior_predictive": paths,
-            "sample_stats": _variables("", outcomes),
-            "problems": _variables("", runs.kept.get("theta", {})),
-        }
-    )
+def from_groups(groups: Mapping[str, Any], curves: Mapping[str, Any]) -> Any:
+    """Each group is a dict of trees, with a draw along their first axis. `curves` have steps on their second."""
+    variables = {name: _variables("", group) for name, group in groups.items()}
+    variables["posterior_predictive"] |= _variables("", curves, ("step",))
+    return _assemble(variables)
 
 
 def from_algorithms(problem: Problem, algorithms: Mapping[str, Algorithm], draws: int, seed: int) -> Any:

@@ -11,18 +11,19 @@ from pyro.poutine.runtime import NonlocalExit, get_plates
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from .. import instances, trees
-from ..algorithm import Alpha
 from ..engine.draws import GivenNoise
 from ..engine.kernel import Kernel
 from ..engine.law import Law, theta_law
 from ..engine.memory import require_memory
 from ..engine.rollout import Batch
-from ..errors import MistakeError, whole_number
-from ..instances import Theta
-from ..isolation import plain_torch, seeded
-from ..rows import Subset
-from ..trees import Tree
+from ..interface import instances
+from ..interface.algorithm import Alpha
+from ..interface.instances import Theta
+from ..interface.rows import Subset
+from ..utils import trees
+from ..utils.errors import MistakeError, whole_number
+from ..utils.isolation import plain_torch, seeded
+from ..utils.trees import Tree
 from .runs import Runs, run
 
 ALPHA = "alpha/"

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import trees
 from ..engine.kernel import Kernel
 from ..engine.ledger import Ledger, Status
 from ..engine.rollout import Batch, rollout
+from ..utils import trees
+from .inference_data import from_groups
 
 KEEPABLE = ("loss", "residual", "iterates", "theta", "alpha", "x")
 CURVES = KEEPABLE[:3]
@@ -102,6 +103,22 @@ class Runs:
         return torch.where(self.solved, self.steps, self.setting.t_max).double()
 
     @property
+    def rate(self) -> Tensor:
+        """See `ml.functionals.rate`."""
+        ledger = self.ledger
+        if "optimum" in ledger:
+            first, last = ledger["first_loss"] - ledger["optimum"], (ledger["loss"] - ledger["optimum"]).clamp_min(0)
+        else:
+            first, last = ledger["first_residual"], ledger["residual"]
+        rate = (last.double() / first) ** (1 / self.steps.double())
+        measured = ~self.failed & (self.steps > 0) & (first > 0) & first.isfinite() & (last >= 0)
+        return torch.where(measured, rate.clamp_max(1), 1.0)
+
+    @property
+    def oracle_calls(self) -> Tensor:
+        return self.ledger["calls"].double()
+
+    @property
     def final_loss(self) -> Tensor:
         return self.ledger["loss"]
 
@@ -132,9 +149,20 @@ class Runs:
 
     def to_arviz(self) -> Any:
         """The runs as ArviZ data, one draw for each run."""
-        from .inference_data import from_runs
-
-        return from_runs(self)
+        scalars = {name: getattr(self, name) for name in ("stopping_time", "rate", "oracle_calls")}
+        outcomes = {
+            "solved": self.solved,
+            "timed_out": self.timed_out,
+            "diverging": self.diverged,
+            "n_steps": self.steps,
+        }
+        groups = {
+            "posterior": scalars | {"alpha": self.kept.get("alpha", {})},
+            "posterior_predictive": {"x": self.kept.get("x", {})},
+            "sample_stats": outcomes,
+            "problems": self.kept.get("theta", {}),
+        }
+        return from_groups(groups, {name: self.kept[name] for name in CURVES if name in self.kept})
 
 
 def run(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Runs:

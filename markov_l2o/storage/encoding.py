@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import algorithms
-from ..algorithm import Algorithm, Fixed, Seen
+from ..interface.algorithm import Algorithm, Fixed, Seen
 
 _CLASSES: dict[str, type] = {name: getattr(algorithms, name) for name in algorithms.__all__} | {
     "Fixed": Fixed,

@@ -9,17 +9,18 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .. import stop, trees
-from ..algorithm import Algorithm, Deploys, Fixed, as_algorithm
 from ..certificates.certificate import Certificate
 from ..engine.kernel import Engine, Kernel
-from ..files import replacing
-from ..isolation import plain_torch, seeded
-from ..learning.chart import Chart
-from ..learning.measures import Drawn, Gaussian, Table, Traced
-from ..problem import Problem
-from ..solver import Solver
+from ..inference.chart import Chart
+from ..inference.measures import Drawn, Gaussian, Table, Traced
+from ..interface import stop
+from ..interface.algorithm import Algorithm, Deploys, Fixed, as_algorithm
+from ..interface.problem import Problem
+from ..utils import trees
+from ..utils.files import replacing
+from ..utils.isolation import plain_torch, seeded
 from . import fingerprint, migration, whole_runs
+from .contents import Contents
 from .encoding import decode, encode, is_built_in
 
 FORMAT = 2
@@ -28,12 +29,11 @@ _GUIDE_DRAWS = 1024
 
 
 @plain_torch()
-def save(solver: Solver, path: Path) -> None:
-    solver.require_unchanged()
+def save(solver: Contents, path: Path) -> None:
     chart, fixed = solver.posterior.chart, isinstance(solver.deployed, Fixed)
-    alpha = solver.alpha if fixed else chart.alpha(chart.moments[0])
+    alpha = solver.deployed.alpha if isinstance(solver.deployed, Fixed) else chart.alpha(chart.moments[0])
     content = {
-        "algorithm": solver.algorithm,
+        "algorithm": chart.algorithm,
         "alpha": alpha,
         "fixed": fixed,
         "engine": solver.forced_engine,
@@ -44,7 +44,7 @@ def save(solver: Solver, path: Path) -> None:
         "seen": solver.posterior.seen(),
         "history": torch.tensor(solver.history, dtype=torch.float64),
         "parameters": solver.parameters,
-        "probes": _probes(solver.problem, Fixed(solver.algorithm, alpha)),
+        "probes": _probes(solver.problem, Fixed(chart.algorithm, alpha)),
     }
     tensors: dict[str, Tensor] = {}
     metadata = {
@@ -57,21 +57,10 @@ def save(solver: Solver, path: Path) -> None:
         temporary.write_bytes(safetensors.torch.save(tensors, metadata | {"checksum": _checksum(metadata, tensors)}))
 
 
-def load(
-    path: str | Path, problem: Problem, algorithm: Algorithm | Deploys | None = None, *, engine: Engine | None = None
-) -> Solver:
-    """Open a saved solver. No code is run from the file, so an `algorithm` of your own class must be passed again.
-
-    Raises `ValueError` if `problem` or `algorithm` is not the one that was certified. A problem that holds your own
-    instances is taken to come from the certified distribution.
-    """
-    return read(Path(path), problem, algorithm, same_law=True, engine=engine)
-
-
 @plain_torch()
 def read(
     path: Path, problem: Problem, algorithm: Algorithm | Deploys | None, same_law: bool, engine: Engine | None = None
-) -> Solver:
+) -> Contents:
     metadata, tensors = _open(path)
     encoded = json.loads(metadata["content"])
     content = {name: decode(value, tensors) for name, value in encoded.items() if name != "algorithm"}
@@ -92,7 +81,7 @@ def read(
     if "runs" not in probes and algorithm is not None and same_law:
         migration.require_certificate_holds(problem, deployed, certificate, path)
     history = tuple(content["history"].tolist())
-    return Solver(
+    return Contents(
         problem,
         deployed,
         certificate,

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import trees
 from ..engine.draws import GivenNoise
 from ..engine.kernel import Kernel
 from ..engine.law import theta_law
 from ..engine.randomness import uses_entropy
 from ..engine.rollout import Batch
-from ..instances import Theta
-from ..isolation import seeded
-from ..oracle import Oracle
-from ..precision import Promote
-from ..problem import Problem
+from ..interface.instances import Theta
+from ..interface.oracle import Oracle
+from ..interface.problem import Problem
 from ..process.blocks import theta_size
 from ..process.runs import run
-from ..reach import Reach
+from ..utils import trees
+from ..utils.isolation import seeded
+from ..utils.precision import Promote
+from ..utils.reach import Reach
 
 Tensors = dict[str, Tensor]
 

@@ -5,16 +5,16 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from .. import stop
-from ..algorithm import Algorithm
 from ..certificates.certificate import Certificate
 from ..engine.kernel import Kernel
-from ..errors import caller_level
-from ..isolation import derive
-from ..problem import Problem
+from ..interface import stop
+from ..interface.algorithm import Algorithm
+from ..interface.problem import Problem
 from ..process.blocks import Problems, run_all
-from ..reach import Reach
 from ..solution import contradiction
+from ..utils.errors import caller_level
+from ..utils.isolation import derive
+from ..utils.reach import Reach
 
 _MOST_RUNS = 2000
 _RESIDUAL, _AT_DECLARED_STEP = "proximal residual < ", "proximal residual at step 1/smoothness < "

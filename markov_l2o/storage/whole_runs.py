@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import stop, trees
 from ..engine.draws import GivenNoise
 from ..engine.kernel import Kernel
 from ..engine.rollout import Batch, rollout
-from ..instances import Theta
-from ..problem import Problem
+from ..interface import stop
+from ..interface.instances import Theta
+from ..interface.problem import Problem
+from ..utils import trees
 
 _MOST_STEPS, _MOST_NOISE = 5000, 2**12
 """Longer runs are cut. The stored noise has at most so many numbers, or one step's, and is used over and over."""

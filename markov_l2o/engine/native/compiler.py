@@ -18,7 +18,7 @@ from pathlib import Path
 
 import platformdirs
 
-from ...files import replacing
+from ...utils.files import replacing
 from .arrays import Unsupported
 from .functions import FORMULAS
 

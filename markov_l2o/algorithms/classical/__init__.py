@@ -1,0 +1,1 @@
+"""Algorithms with nothing to learn, as baselines."""

@@ -1,0 +1,107 @@
+"""Classical first-order methods. Each applies the penalty's proximal map, if there is one.
+
+A `rate` of None means 1/L. L is the problem's `smoothness`, or else an estimate at the start for 20 oracle calls.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...interface.algorithm import Algorithm, Alpha
+from ...interface.oracle import Oracle
+
+
+def initial_rate(rate: float | None, oracle: Oracle, x: Tensor) -> Tensor:
+    if rate is not None:
+        return x.new_full((), rate)
+    if oracle.smoothness is not None:
+        return x.new_ones(()) / oracle.smoothness
+    # Power iteration on differences of gradients. It approaches L from below, hence the margin.
+    gradient, h = oracle.gradient(x), torch.finfo(x.dtype).eps ** (1 / 3) * (1 + x.norm())
+    direction = torch.arange(1, len(x) + 1, dtype=x.dtype, device=x.device).square().sin()
+    for _ in range(19):
+        direction = (oracle.gradient(x + h * direction / direction.norm()) - gradient) / h
+    return 1 / (1.1 * direction.norm())
+
+
+class Descent(NamedTuple):
+    x: Tensor
+    rate: Tensor
+
+
+@dataclass(frozen=True)
+class GradientDescent(Algorithm):
+    """x ← x − rate·∇f(x)."""
+
+    rate: float | None = None
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Descent:
+        return Descent(x, initial_rate(self.rate, oracle, x))
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: Descent, eta: None) -> Descent:
+        return Descent(oracle.prox(state.x - state.rate * oracle.gradient(state.x), state.rate), state.rate)
+
+
+class ISTA(GradientDescent):
+    """x ← prox(x − rate·∇f(x)): gradient descent under the name it has when there is a penalty."""
+
+
+class Momentum(NamedTuple):
+    x: Tensor
+    previous: Tensor
+    rate: Tensor
+
+
+@dataclass(frozen=True)
+class HeavyBall(Algorithm):
+    """x ← x − rate·∇f(x) + momentum·(x − previous x). Reference: Polyak (1964)."""
+
+    rate: float | None = None
+    momentum: float = 0.9
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Momentum:
+        return Momentum(x, x, initial_rate(self.rate, oracle, x))
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: Momentum, eta: None) -> Momentum:
+        x, previous, rate = state
+        return Momentum(oracle.prox(x - rate * oracle.gradient(x) + self.momentum * (x - previous), rate), x, rate)
+
+
+class Extrapolated(NamedTuple):
+    x: Tensor
+    y: Tensor
+    t: Tensor
+    rate: Tensor
+
+
+@dataclass(frozen=True)
+class Nesterov(Algorithm):
+    """x⁺ = prox(y − rate·∇f(y)) and y⁺ = x⁺ + β·(x⁺ − x), where β is `momentum` or else (t − 1)/t⁺.
+
+    With `restart`, β is dropped whenever (y − x⁺)·(x⁺ − x) > 0. Reference: O'Donoghue and Candès, arXiv 1204.3982.
+    """
+
+    rate: float | None = None
+    momentum: float | None = None
+    restart: bool = False
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Extrapolated:
+        return Extrapolated(x, x, x.new_ones(()), initial_rate(self.rate, oracle, x))
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: Extrapolated, eta: None) -> Extrapolated:
+        x = oracle.prox(state.y - state.rate * oracle.gradient(state.y), state.rate)
+        move, t = x - state.x, (1 + (1 + 4 * state.t**2).sqrt()) / 2
+        beta = (state.t - 1) / t if self.momentum is None else self.momentum
+        if self.restart:
+            uphill = ((state.y - x) * move).sum() > 0
+            beta, t = torch.where(uphill, 0.0, beta + torch.zeros_like(t)), torch.where(uphill, 1.0, t)
+        return Extrapolated(x, x + beta * move, t, state.rate)
+
+
+@dataclass(frozen=True)
+class FISTA(Nesterov):
+    """Beck and Teboulle's accelerated proximal gradient method, with adaptive restart."""
+
+    restart: bool = True

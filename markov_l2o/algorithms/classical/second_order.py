@@ -1,0 +1,112 @@
+"""Classical methods that use curvature."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...interface.algorithm import Algorithm, Alpha
+from ...interface.oracle import Oracle, slack
+from ..bases import require_dense
+from ..parameters import require_smooth
+from ..secants import Secants, dot
+from ..sweeps import dense_damping, douglas_rachford
+from ..trials import Trial
+
+
+class Search(NamedTuple):
+    x: Tensor
+    secants: Secants
+    scale: Tensor
+    length: Tensor
+    noise: Tensor
+
+
+@dataclass(frozen=True)
+class LBFGS(Algorithm):
+    """Limited-memory BFGS (Liu and Nocedal, 1989) with a backtracking search. Each trial point is one step."""
+
+    memory: int = 10
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Search:
+        require_smooth(self, oracle.problem)
+        scale = 1 / oracle.gradient(x).norm()
+        return Search(x, Secants.empty(self.memory, x), scale, torch.ones_like(scale), slack(oracle.loss(x)))
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: Search, eta: None) -> Search:
+        x, gradient = state.x, oracle.gradient(state.x)
+        s = -state.length * state.secants.solve(gradient, lambda v: state.scale * v)
+        point = x + s
+        trial = Trial.of(
+            gradient, s, oracle.gradient(point) - gradient, oracle.loss(point) - oracle.loss(x), state.noise
+        )
+        curved = trial.descends & (trial.sy > 1e-10 * s.norm() * trial.y.norm())
+        pushed = state.secants.pushed(s, trial.y, curved)
+        return Search(
+            oracle.choose(trial.descends, point, x),
+            Secants(*(torch.where(curved, new, old) for new, old in zip(pushed, state.secants, strict=True))),
+            torch.where(curved, trial.sy / dot(trial.y, trial.y), state.scale),
+            torch.where(curved, 1.0, state.length * torch.where(trial.descends, 4.0, trial.shrink)),
+            state.noise,
+        )
+
+
+class Conjugate(NamedTuple):
+    x: Tensor
+    gradient: Tensor
+    direction: Tensor
+    length: Tensor
+
+
+@dataclass(frozen=True)
+class ConjugateGradients(Algorithm):
+    """Hestenes and Stiefel's method, for quadratic losses. One gradient call gives the product with the Hessian."""
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Conjugate:
+        require_smooth(self, oracle.problem)
+        gradient = oracle.gradient(x)
+        return Conjugate(x, gradient, -gradient, 1 / gradient.norm())
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: Conjugate, eta: None) -> Conjugate:
+        x, gradient, direction, probe = state
+        product = (oracle.gradient(x + 8 * probe * direction) - gradient) / (8 * probe)  # A long probe rounds less.
+        length = -dot(gradient, direction) / dot(direction, product)
+        new = gradient + length * product
+        beta = dot(new, product) / dot(direction, product)
+        return Conjugate(x + length * direction, new, beta * direction - new, torch.maximum(length.abs(), probe / 2))
+
+
+class Split(NamedTuple):
+    x: Tensor
+    z: Tensor
+    measured: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class DouglasRachford(Algorithm):
+    """Douglas-Rachford splitting, which is ADMM, for a quadratic loss with a penalty (Lions and Mercier, 1979).
+
+    x = prox_h(z) and z ← z + relax·(prox_f(2x − z) − x), at step 1/rho. `rho` defaults to the Hessian's mean diagonal.
+    Unless the `hessian` is given, each run measures its own at the start, for d oracle calls.
+    """
+
+    rho: float | None = None
+    relax: float = 1.0
+    hessian: Tensor | None = None
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Split:
+        require_dense(oracle.problem)
+        if self.hessian is not None:
+            return Split(x, x, ())
+        gradients = torch.stack([oracle.gradient(x + unit) for unit in torch.eye(len(x), dtype=x.dtype)])
+        return Split(x, x, self._factorised(gradients - oracle.gradient(x)))
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: Split, eta: None) -> Split:
+        rho, damping = state.measured if self.hessian is None else self._factorised(self.hessian)
+        z = douglas_rachford(oracle, state.x, state.z, rho, self.relax, lambda v: v @ damping, sweeps=1)
+        return Split(oracle.prox(z, 1 / rho), z, state.measured)
+
+    def _factorised(self, hessian: Tensor) -> tuple[Tensor, ...]:
+        rho = hessian.diagonal().mean() if self.rho is None else hessian.new_full((), self.rho)
+        return rho, dense_damping(hessian, rho)

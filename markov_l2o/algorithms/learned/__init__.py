@@ -1,0 +1,1 @@
+"""Algorithms with a prior, which `ml.learn` fits."""

@@ -1,0 +1,84 @@
+"""The learned algorithm for mini-batches."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...interface.algorithm import Alpha, Examples
+from ...interface.oracle import Oracle
+from ...interface.problem import Problem
+from ..bases import Basis, Diagonal
+from ..classical.stochastic import MiniBatch
+from ..parameters import normal, preconditioner, require_smooth
+from ..secants import dot
+
+_MOST_GROUPS = 8
+
+
+class State(NamedTuple):
+    """x is a running average of `point`, where the gradients are taken."""
+
+    x: Tensor
+    point: Tensor
+    velocity: Tensor
+    loss: Tensor
+    square: Tensor
+    age: Tensor
+
+
+@dataclass(frozen=True)
+class AveragedPolyak(MiniBatch):
+    """Preconditioned heavy ball on mini-batches, with Polyak's step size and an averaged iterate.
+
+    The step is rate·|f|/(gᵀPg), from running means over mini-batches, and decays slowly. P is a learned power of the
+    curvature in `basis`, with one more scale for each tensor of a start that is a dict.
+    """
+
+    basis: Basis = field(default_factory=Diagonal)
+
+    def prior(self, problem: Problem) -> Alpha:
+        require_smooth(self, problem)
+        groups = min(len(problem.shapes), _MOST_GROUPS) if isinstance(problem.shapes, dict) else 1
+        return self.basis.uncalibrated(problem) | {
+            "damping": normal("damping", -6.0, 2.0),
+            "power": normal("power", 0.6, 0.2),
+            "rate": normal("rate", 0.5, 1.0),
+            "momentum": normal("momentum", 0.5, 1.0),
+            "memory": normal("memory", -1.5, 1.0),
+            "average": normal("average", -2.0, 1.0),
+            "decay": normal("decay", -8.0, 1.5),
+            "groups": normal("groups", 0.0, 0.5, groups),
+        }
+
+    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        return self.basis.calibrate(problem, examples)
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
+        zero = x.new_zeros(())
+        return State(x, x, torch.zeros_like(x), zero, zero, zero)
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: Tensor | None) -> State:
+        problem, age = oracle.problem, state.age + 1
+        gradient, scales = oracle.gradient(state.point, eta), _group_scales(alpha, problem)
+        coefficients = self.basis.coefficients(alpha, problem, scales * gradient)
+        direction = scales * self.basis.vector(alpha, problem, preconditioner(alpha) * coefficients)
+        memory = alpha["memory"].sigmoid()
+        loss = memory * state.loss + oracle.loss(state.point, eta).abs()
+        square = memory * state.square + dot(gradient, direction)
+        size = alpha["rate"].exp() / (1 + age * alpha["decay"].exp()) * (loss / square).nan_to_num(0, 0, 0)
+        velocity = torch.lerp(-size * direction, state.velocity, alpha["momentum"].sigmoid())
+        point = state.point + velocity
+        weight = (alpha["average"].exp() * 100 / age).clamp_max(1)
+        return State(torch.lerp(state.x, point, weight), point, velocity, loss, square, age)
+
+
+def _group_scales(alpha: Alpha, problem: Problem) -> Tensor:
+    sizes = (
+        [shape.numel() for shape in problem.shapes.values()]
+        if isinstance(problem.shapes, dict)
+        else [problem.dimension]
+    )
+    scales = alpha["groups"].exp()
+    return torch.cat([scales[i * len(scales) // len(sizes)].expand(size) for i, size in enumerate(sizes)])

@@ -1,0 +1,47 @@
+"""The simplest learned algorithm, from Sucker and Ochs' talk."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...interface.algorithm import Algorithm, Alpha, Examples
+from ...interface.oracle import Oracle
+from ...interface.problem import Problem
+from ..bases import Dense
+from ..parameters import normal, require_smooth
+
+
+class State(NamedTuple):
+    x: Tensor
+
+
+@dataclass(frozen=True)
+class PreconditionedGradientDescent(Algorithm):
+    """x ← x − P·∇f(x), where α is the matrix P.
+
+    P is written rate·H^(−1/2)·(I + W)·H^(−1/2), so that the learned matrix W has no units. H is the mean Hessian of
+    prior problems. Without those it is L·I for a declared smoothness L, or else 100·I.
+    """
+
+    def prior(self, problem: Problem) -> Alpha:
+        require_smooth(self, problem)
+        d = problem.dimension
+        return Dense().uncalibrated(problem) | {
+            "rate": normal("rate", -0.5, 1.0),
+            "W": normal("W", 0.0, 0.1 / d**0.5, d, d),
+        }
+
+    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        return Dense().calibrate(problem, examples)
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
+        return State(x)
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: None) -> State:
+        root = alpha["basis"] * alpha["curvature"].rsqrt()
+        smoothness = state.x.new_zeros(()) + (100.0 if oracle.smoothness is None else oracle.smoothness)
+        rate = alpha["rate"].exp() / torch.where(alpha["calibrated"], 1.0, smoothness)
+        whitened = oracle.gradient(state.x) @ root
+        return State(state.x - rate * (whitened + whitened @ alpha["W"]) @ root.T)

@@ -1,0 +1,168 @@
+"""The learned algorithm for smooth losses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...interface.algorithm import Algorithm, Alpha, Examples
+from ...interface.oracle import Oracle, slack
+from ...interface.problem import Problem
+from ..bases import Basis, Diagonal
+from ..parameters import normal, preconditioner, require_smooth
+from ..secants import Secants, dot
+from ..trials import Trial, keep_better
+from . import edges
+
+_FEATURES, _HIDDEN = 8, 16
+
+
+class State(NamedTuple):
+    """x is the best point so far. Steps start at `anchor`. Gradients, `direction` and `secants` are in the basis."""
+
+    x: Tensor
+    x_gradient: Tensor
+    anchor: Tensor
+    loss: Tensor
+    gradient: Tensor
+    direction: Tensor
+    secants: Secants
+    scale: Tensor
+    trust: Tensor
+    noise: Tensor
+    age: Tensor
+
+
+@dataclass(frozen=True)
+class QuasiNewton(Algorithm):
+    """L-BFGS whose initial matrix is a learned preconditioner, diagonal in `basis`, with one gradient call a step.
+
+    A small network scales each step from features that do not depend on the loss's units. A trial point that raises
+    the loss is rejected. Where the loss proves quadratic along a step, the next one starts from the exact minimum on
+    that line at no cost, so that on a quadratic this is preconditioned conjugate gradients. `memory` defaults to 16
+    pairs, or 4 above 1,024 dimensions. If the prior problems' solutions lie close together, the first step
+    goes to their mean. `edges` adds longer steps where x, a picture, jumps.
+    """
+
+    basis: Basis = field(default_factory=Diagonal)
+    edges: bool = False
+    memory: int | None = None
+
+    def prior(self, problem: Problem) -> Alpha:
+        require_smooth(self, problem)
+        hidden = torch.arange(_HIDDEN * _FEATURES).double().square().sin().reshape(_HIDDEN, _FEATURES) / 2
+        fixed = self.basis.uncalibrated(problem) | (edges.prior() if self.edges else {})
+        return fixed | {
+            "jump": torch.zeros(problem.dimension),
+            "damping": normal("damping", -10.0, 4.0),
+            "power": normal("power", 1.0, 0.15),
+            "first": normal("first", 0.0, 1.0),
+            "stride": normal("stride", 0.0, 0.15),
+            "boost": normal("boost", 0.0, 0.5),
+            "late": normal("late", torch.tensor([-0.15, 0.3]), 0.15),
+            "retention": normal("retention", 2.0, 1.5),
+            "blend": normal("blend", 0.0 if self.edges else 0.3, 0.1),
+            "quadratic": normal("quadratic", -5.0, 2.0),
+            "weights": normal("weights", 0.0, 1.0, problem.dimension),
+            "hidden": normal("hidden", hidden, 0.1),
+            "output": normal("output", 0.0, 0.01, 2, _HIDDEN),
+        }
+
+    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        moves = examples.end - examples.start
+        clustered = (moves - moves.mean(0)).norm() < 0.6 * moves.norm()
+        measured = self.basis.calibrate(problem, examples) | {"jump": moves.mean(0) * clustered}
+        return measured | (edges.calibrate(problem, examples) if self.edges else {})
+
+    def _initial_matrix(self, alpha: Alpha, problem: Problem, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """The product with the preconditioner at x, in the basis."""
+        metric = _metric(alpha)
+        if not self.edges:
+            return lambda v: metric * v
+        extra, unit = edges.diagonal(alpha, problem, x), alpha["curvature"].max()
+
+        def product(v: Tensor) -> Tensor:
+            at_edges = self.basis.coefficients(
+                alpha, problem, extra * self.basis.vector(alpha, problem, (v / unit).float())
+            )
+            return metric * v + at_edges
+
+        return product
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
+        gradient, loss = self.basis.coefficients(alpha, oracle.problem, oracle.gradient(x)), oracle.loss(x)
+        scale = alpha["first"].exp() * torch.where(alpha["calibrated"], 1.0, 1 / gradient.norm())
+        jump = self.basis.coefficients(alpha, oracle.problem, alpha["jump"])
+        direction = torch.where(alpha["jump"].any(), jump, -scale * _metric(alpha) * gradient)
+        secants, one = Secants.empty(self.memory or (16 if len(x) <= 1024 else 4), x), torch.ones_like(loss)
+        return State(x, gradient, x, loss, gradient, direction, secants, scale, one, slack(loss), one)
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: None) -> State:
+        s, metric = state.direction, _metric(alpha)
+        move = self.basis.vector(alpha, oracle.problem, s)
+        point = state.anchor + move
+        y = self.basis.coefficients(alpha, oracle.problem, oracle.gradient(point)) - state.gradient
+        trial = Trial.of(state.gradient, s, y, oracle.loss(point) - state.loss, state.noise + slack(state.loss))
+        y, slope, sy = trial.y, trial.slope, trial.sy
+
+        misfit = (trial.change - slope - sy / 2).abs()
+        quadratic = trial.finite & (misfit < alpha["quadratic"].exp() * torch.minimum(sy, -slope)) & (sy > -0.1 * slope)
+        accepted = quadratic | trial.descends
+        length = torch.where(quadratic, -slope / sy.where(quadratic, 1.0), 1.0)
+        x, better = keep_better(oracle, point, state.x, trial.finite, state.noise)
+        x_gradient = torch.where(better, state.gradient + y, state.x_gradient)
+        # An anchor's loss and gradient may be interpolated, and wrong. So a rejection returns to x, where they are not.
+        anchor = torch.where(accepted, state.anchor + length * move, x)
+        gradient = torch.where(accepted, state.gradient + length * y, x_gradient)
+
+        initial = self._initial_matrix(alpha, oracle.problem, anchor)
+        yy, ss = dot(y, initial(y)), dot(s, s / metric)
+        usable = trial.finite & (sy > 1e-8 * (yy * ss).sqrt()) & (accepted | (trial.change < -100 * slope))
+        jumped = alpha["jump"].any() & (state.age == 1) & ~quadratic  # Its secant says little about where it ends.
+        usable = usable & ~jumped
+        short, long = (a.where(usable, 1.0) / b.where(usable, 1.0) for a, b in ((sy, yy), (ss, sy)))
+        scale = torch.where(usable, short * (long / short) ** alpha["blend"].detach(), state.scale)
+        # A step across a kink shows a huge curvature, so the scale may only fall slowly.
+        scale = torch.maximum(scale, alpha["retention"].detach().sigmoid() * state.scale * (state.age > 3))
+        trust = torch.where(
+            accepted, torch.where(usable, 1.0, 3 * state.trust), state.trust * trial.shrink.where(~usable, 0.7)
+        )
+
+        trust = torch.where(jumped | (usable & (trust < 1e-3)), 1.0, trust)  # At a kink, shorter steps will not help.
+        progress = dot(gradient, metric * gradient) / dot(state.gradient, metric * state.gradient)
+        ratios = torch.stack([trial.change, sy]) / -slope
+        logs = torch.stack([(long / short).sqrt(), progress.sqrt(), state.trust]).log()
+        flags = torch.stack([accepted.to(s.dtype), 2 / state.age, torch.ones_like(sy)])
+        stride, boost = _control(alpha, torch.cat([ratios.asinh(), logs, flags]), state.age)
+
+        secants = state.secants.pushed(s, y, usable)
+        return State(
+            x,
+            x_gradient,
+            anchor,
+            torch.where(accepted, oracle.loss(point) - (1 - length) ** 2 * sy / 2, oracle.loss(x)),
+            gradient,
+            -trust * stride * secants.solve(gradient, lambda v: scale * boost * initial(v)),
+            secants,
+            scale,
+            trust,
+            state.noise,
+            state.age + 1,
+        )
+
+
+def _metric(alpha: Alpha) -> Tensor:
+    return alpha["weights"].exp() * preconditioner(alpha)
+
+
+def _control(alpha: Alpha, features: Tensor, age: Tensor) -> Tensor:
+    """Factors for the whole step and for the initial matrix.
+
+    Short unrolls reward caution, which stalls long runs. So with age the network gives way to the two numbers `late`,
+    which only the true stopping time trains.
+    """
+    features, old = features.detach().nan_to_num(0, 0, 0).clamp(-4, 4), 1 / (1 + (15 / age) ** 2)
+    output = dot(alpha["output"], dot(alpha["hidden"], features).tanh())
+    return (torch.stack([alpha["stride"], alpha["boost"]]) + output.lerp(alpha["late"].detach(), old)).exp()

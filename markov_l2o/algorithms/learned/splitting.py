@@ -1,0 +1,179 @@
+"""The learned algorithms for losses with a penalty.
+
+A step takes one gradient, models the loss by a quadratic with learned curvature B, and works on model + penalty with a
+few sweeps of Douglas-Rachford splitting, continued from the last step. The sweeps need only the proximal map and
+products with (B + ρI)⁻¹. Anderson mixing extrapolates from step to step, and x moves only if the objective falls.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...interface.algorithm import Algorithm, Alpha, Examples
+from ...interface.oracle import Oracle, slack
+from ...interface.problem import Problem
+from ..bases import Basis, Dense, require_dense
+from ..parameters import normal
+from ..secants import dot
+from ..sweeps import dense_damping, douglas_rachford
+from ..trials import keep_better
+
+
+class State(NamedTuple):
+    """x is the best point so far. The splitting stands at `trial`, where `dual` is a subgradient of the penalty."""
+
+    x: Tensor
+    trial: Tensor
+    dual: Tensor
+    last_z: Tensor
+    last_change: Tensor
+    model: Tensor
+    noise: Tensor
+
+
+class _Splitting(Algorithm):
+    basis: Basis
+    sweeps: int
+
+    def prior(self, problem: Problem) -> Alpha:
+        return self.basis.uncalibrated(problem) | {
+            "rho": normal("rho", -0.7, 1.0),
+            "balance": normal("balance", 0.35, 0.15),
+            "relax": normal("relax", 2.0, 0.7),
+            "mixing": normal("mixing", 0.0, 1.0),
+            "rescale": normal("rescale", 0.0, 1.0),
+        }
+
+    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        entries = self.basis.calibrate(problem, examples)
+        if "basis" in entries:  # Flat directions need no products.
+            curved = entries["curvature"] > 1e-8 * entries["curvature"].max()
+            entries |= {"curvature": entries["curvature"][curved], "basis": entries["basis"][:, curved]}
+        return entries
+
+    @abstractmethod
+    def _first_model(self, alpha: Alpha, problem: Problem, scale: Tensor) -> Tensor:
+        """The curvature of α times `scale`, in the form that the other methods take."""
+
+    @abstractmethod
+    def _trace(self, alpha: Alpha, model: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _along(self, alpha: Alpha, problem: Problem, model: Tensor, s: Tensor) -> Tensor:
+        """sᵀBs."""
+
+    @abstractmethod
+    def _damping(self, alpha: Alpha, problem: Problem, model: Tensor, rho: Tensor) -> Callable[[Tensor], Tensor]: ...
+
+    def _corrected(self, model: Tensor, s: Tensor, y: Tensor) -> Tensor:
+        """The model after seeing that the step s changed the gradient by y."""
+        return model
+
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
+        guess = oracle.gradient(x).norm() / (1 + x.norm())
+        scale = torch.where(alpha["calibrated"] | (guess == 0), 1.0, guess)
+        zero, model = torch.zeros_like(x), self._first_model(alpha, oracle.problem, scale)
+        return State(x, x, zero, zero, zero, model, slack(oracle.loss(x)))
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: None) -> State:
+        problem, x, model = oracle.problem, state.x, state.model
+        mean = self._trace(alpha, model) / len(x)
+        # The best ρ varies between instances; it follows the sizes of the dual and the primal variable.
+        sizes = (state.dual.norm() / (state.trial.norm() * mean)).log().nan_to_num(0, 0, 0).clamp(-5, 5)
+        rho = mean * (alpha["rho"] + alpha["balance"] * sizes).exp()
+        before, damp = state.trial + state.dual / rho, self._damping(alpha, problem, model, rho)
+        z = douglas_rachford(oracle, x, before, rho, 2 * alpha["relax"].sigmoid(), damp, self.sweeps)
+
+        change = z - before
+        size, overlap, last = (
+            dot(change, change),
+            dot(change, state.last_change),
+            dot(state.last_change, state.last_change),
+        )
+        ridge = 0.04 * alpha["mixing"].exp() * size  # Where the change is constant, this makes the mixing speed up.
+        weight = (overlap - size + 1.5 * ridge) / (size - 2 * overlap + last + ridge)
+        mixed = z + torch.where(size < 1.1 * last, weight, 0.0) * (z - state.last_z)
+        trial = oracle.prox(mixed, 1 / rho)
+
+        s, y = trial - x, oracle.gradient(trial) - oracle.gradient(x)
+        finite = (oracle.objective(trial) + y.sum()).abs() < torch.inf
+        best, better = keep_better(oracle, trial, x, finite, state.noise)
+        curvature = self._along(alpha, problem, model, s)
+        promised = dot(oracle.gradient(x), s) + curvature / 2 + oracle.penalty(trial) - oracle.penalty(x)
+        overshot = ~better & (promised < -state.noise)
+        ratio = (dot(s, y) / curvature).nan_to_num(1, 1, 1).clamp(0.05, 1e3)
+        factor = torch.where(overshot, ratio.clamp_min(2), ratio ** alpha["rescale"].sigmoid())
+        return State(
+            best,
+            torch.where(finite, trial, x),
+            torch.where(finite, rho * (mixed - trial), 0.0),
+            z,
+            torch.where(better, change, 0.0),
+            self._corrected(model * torch.where(finite, factor, 10.0), s, y),
+            state.noise,
+        )
+
+
+@dataclass(frozen=True)
+class ProximalSplitting(_Splitting):
+    """Cheap steps: B is one learned matrix, diagonal in `basis`, times a scale that each run adapts."""
+
+    basis: Basis = field(default_factory=Dense)
+    sweeps: int = 12
+
+    def _first_model(self, alpha: Alpha, problem: Problem, scale: Tensor) -> Tensor:
+        return scale
+
+    def _trace(self, alpha: Alpha, model: Tensor) -> Tensor:
+        return model * alpha["curvature"].sum()
+
+    def _along(self, alpha: Alpha, problem: Problem, model: Tensor, s: Tensor) -> Tensor:
+        return model * dot(alpha["curvature"], self.basis.coefficients(alpha, problem, s).square())
+
+    def _damping(self, alpha: Alpha, problem: Problem, model: Tensor, rho: Tensor) -> Callable[[Tensor], Tensor]:
+        # The argument vanishes at the solution, so single precision costs no accuracy there and is far faster.
+        factors = (alpha["curvature"] / (alpha["curvature"] + rho / model)).float()
+        single = {"basis": alpha["basis"].float()} if "basis" in alpha else {}
+
+        def damp(v: Tensor) -> Tensor:
+            coefficients = self.basis.coefficients(single, problem, v.float())
+            return self.basis.vector(single, problem, factors * coefficients).to(v.dtype)
+
+        return damp
+
+
+@dataclass(frozen=True)
+class ProximalNewton(_Splitting):
+    """The fewest steps: each run refines its own dense B by BFGS updates, and a step costs a d × d inverse."""
+
+    basis: Basis = field(default_factory=Dense)
+    sweeps: int = 32
+
+    def prior(self, problem: Problem) -> Alpha:
+        require_dense(problem)
+        return super().prior(problem)
+
+    def _first_model(self, alpha: Alpha, problem: Problem, scale: Tensor) -> Tensor:
+        directions = self.basis.coefficients(alpha, problem, torch.eye(problem.dimension, dtype=scale.dtype))
+        return scale * self.basis.vector(alpha, problem, alpha["curvature"] * directions)
+
+    def _trace(self, alpha: Alpha, model: Tensor) -> Tensor:
+        return model.diagonal().sum()
+
+    def _along(self, alpha: Alpha, problem: Problem, model: Tensor, s: Tensor) -> Tensor:
+        return dot(s, s @ model)
+
+    def _damping(self, alpha: Alpha, problem: Problem, model: Tensor, rho: Tensor) -> Callable[[Tensor], Tensor]:
+        matrix = dense_damping(model, rho)
+        return lambda v: v @ matrix
+
+    def _corrected(self, model: Tensor, s: Tensor, y: Tensor) -> Tensor:
+        expected = s @ model
+        curvature, sy = dot(s, expected), dot(s, y)
+        usable = (sy > 1e-6 * s.norm() * y.norm()) & (curvature > 1e-6 * s.norm() * expected.norm())
+        pair = torch.where(usable, torch.stack([y * sy.rsqrt(), expected * curvature.rsqrt()]), 0.0)
+        return model + pair.T @ torch.stack([pair[0], -pair[1]])

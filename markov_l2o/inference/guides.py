@@ -1,0 +1,269 @@
+"""Families for the posterior. `learn(guide=...)` takes one of these, an autoguide's class or a Pyro program."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer import autoguide
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from ..engine.law import latent_sites
+from ..engine.randomness import draws_from
+from ..interface.problem import Problem
+from ..utils.errors import MistakeError, blaming, whole_number
+from ..utils.isolation import seeded
+from ..utils.reach import Reach
+from .chart import Chart
+from .measures import Gaussian, Table, Traced
+
+MAX_CANDIDATES = 1024
+
+
+_EXACT_AUTOGUIDES = (
+    autoguide.AutoNormal,
+    autoguide.AutoDiagonalNormal,
+    autoguide.AutoMultivariateNormal,
+    autoguide.AutoLowRankMultivariateNormal,
+)
+"""They draw normal numbers and map them one-to-one onto the sites, so their density is known exactly."""
+
+_POINT_MASS = "is a point mass, whose KL from a continuous prior is infinite; use a normal guide such as AutoNormal"
+
+
+class Family(ABC):
+    is_reparameterised: ClassVar[bool] = True
+
+    def keeps_own_prior(self, chart: Chart) -> bool:
+        """Whether the family is written for the algorithm's own prior, which training must then leave alone."""
+        return False
+
+    def restricted(self, chart: Chart, prior: Any) -> Any:
+        """The prior that the posterior is compared with. It may draw random numbers, but sees no problems."""
+        return prior
+
+    @abstractmethod
+    def posterior(self, chart: Chart, prior: Any) -> Any:
+        """A law of z at the current values of its `pyro.param`s."""
+
+    def parameters(self, chart: Chart, posterior: Any) -> dict[str, Tensor]:
+        """What users can read of a fitted posterior: each site's mean and deviation, in unconstrained coordinates."""
+        moments = {"loc": posterior.law.mean, "scale": posterior.law.stddev}
+        return {f"{name}.{kind}": part for kind, z in moments.items() for name, part in chart.split(z).items()}
+
+
+def _moments(chart: Chart, prior: Any) -> tuple[Tensor, Tensor]:
+    if chart.discrete:
+        raise MistakeError("a Gaussian guide cannot fit a discrete site of the prior; use ml.guides.Finite()")
+    return chart.moments if isinstance(prior, Traced) else (prior.loc, prior.scale)
+
+
+def _location_and_scale(centre: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
+    shift, log_scale = (pyro.param(name, torch.zeros_like(centre)) for name in ("shift", "log_scale"))
+    return centre + spread * shift, spread * log_scale.exp()
+
+
+@dataclass(frozen=True)
+class DiagonalGaussian(Family):
+    """Independent normal laws in unconstrained coordinates, which start at the prior."""
+
+    def posterior(self, chart: Chart, prior: Any) -> Any:
+        return Gaussian(*_location_and_scale(*_moments(chart, prior)))
+
+
+@dataclass(frozen=True)
+class LowRankGaussian(Family):
+    """A normal law with a diagonal plus `rank` directions of correlation, in unconstrained coordinates."""
+
+    rank: int = 2
+
+    def posterior(self, chart: Chart, prior: Any) -> Any:
+        loc, scale = _location_and_scale(*_moments(chart, prior))
+        # At exactly zero the factor would get no gradient.
+        start = torch.arange(1.0, 1 + len(loc) * whole_number("rank", self.rank, 1)).double().square().sin()
+        factor = pyro.param("factor", 0.1 * start.reshape(len(loc), self.rank) / len(loc) ** 0.5)
+        return Gaussian(loc, scale, scale[:, None] * factor)
+
+
+@dataclass(eq=False)
+class Auto(Family):
+    """One of Pyro's normal autoguides, on α's unconstrained coordinates in units of the prior's spread.
+
+    In those units the prior is about standard normal, which is where the guide starts.
+    """
+
+    make: Callable[..., Any]
+    _guide: Any = field(default=None, init=False)
+
+    def posterior(self, chart: Chart, prior: Any) -> Gaussian:
+        centre, spread = _moments(chart, prior)
+        if self._guide is None:
+            standard = dist.Normal(torch.zeros_like(centre), 1.0).to_event(1)
+            start = {"init_loc_fn": autoguide.init_to_mean, "init_scale": 1.0} | getattr(self.make, "keywords", {})
+            self._guide = self.make(lambda: pyro.sample("z", standard), **start)
+            with seeded(0), pyro.get_param_store().scope():
+                self._guide()
+        guide = pyro.module("guide", self._guide)
+        if isinstance(guide, autoguide.AutoNormal):
+            return Gaussian(centre + spread * guide.locs.z, spread * guide.scales.z)
+        law = guide.get_posterior()
+        if isinstance(guide, autoguide.AutoMultivariateNormal):
+            return Gaussian(centre + spread * law.mean, spread[:, None] * law.scale_tril)
+        if isinstance(guide, autoguide.AutoLowRankMultivariateNormal):
+            return Gaussian(centre + spread * law.mean, spread * law.cov_diag.sqrt(), spread[:, None] * law.cov_factor)
+        return Gaussian(centre + spread * law.mean, spread * law.stddev)
+
+
+@dataclass(frozen=True, eq=False)
+class Finite(Family):
+    """Weights on finitely many values of α.
+
+    `candidates` lists values for the prior's sites, which get equal prior weight. Without it, a prior with few
+    discrete values is enumerated, and any other gives `size` draws.
+    """
+
+    candidates: Sequence[Mapping[str, Any]] | None = None
+    size: int = 16
+
+    def keeps_own_prior(self, chart: Chart) -> bool:
+        return self.candidates is not None or chart.discrete
+
+    def restricted(self, chart: Chart, prior: Any) -> Table:
+        if self.candidates is None and (values := _enumerated(chart)):
+            points = torch.stack([chart.encode(value) for value in values])
+            return Table(points[(logits := prior.log_prob(points)).isfinite()], logits[logits.isfinite()])
+        count = whole_number("size", self.size if self.candidates is None else len(self.candidates), 1, MAX_CANDIDATES)
+        draws = (
+            prior.sample((count,))
+            if self.candidates is None
+            else torch.stack([_point(chart, c) for c in self.candidates])
+        )
+        places = {tuple(z.tolist()): i for i, z in reversed(list(enumerate(draws)))}
+        first, counts = torch.tensor([places[tuple(z.tolist())] for z in draws]).unique(return_counts=True)
+        return Table(draws[first], counts.double().log())
+
+    def posterior(self, chart: Chart, prior: Any) -> Table:
+        return Table(prior.points, pyro.param("logits", prior.logits.clone()))
+
+    def parameters(self, chart: Chart, posterior: Any) -> dict[str, Tensor]:
+        return {"weights": posterior.logits.exp()}
+
+
+def _point(chart: Chart, candidate: Mapping[str, Any]) -> Tensor:
+    if candidate.keys() != chart.shapes.keys():
+        raise MistakeError(f"each candidate must give the prior's sites {list(chart.shapes)}, not {list(candidate)}")
+    like = {name: chart.law.sites[name]["value"] for name in candidate}
+    dtypes = {name: torch.float64 if value.is_floating_point() else value.dtype for name, value in like.items()}
+    z = chart.encode(
+        {name: torch.as_tensor(candidate[name], dtype=dtypes[name]).expand_as(like[name]) for name in like}
+    )
+    if z.isnan().any():
+        raise MistakeError(f"the candidate {dict(candidate)} lies outside the prior's support")
+    return z
+
+
+def _enumerated(chart: Chart) -> list[dict[str, Tensor]]:
+    laws = {name: chart.law.sites[name]["fn"] for name in chart.shapes}
+    if not chart.law.vectorised or not all(law.has_enumerate_support and not law.batch_shape for law in laws.values()):
+        return []
+    supports = [law.enumerate_support() for law in laws.values()]
+    if math.prod(map(len, supports)) > MAX_CANDIDATES:
+        return []
+    return [dict(zip(laws, values, strict=True)) for values in itertools.product(*supports)]
+
+
+class OwnParameters(Messenger):
+    """Pyro trains the very tensor that a parameter starts from, which the prior may hold too. So it gets a copy."""
+
+    def _pyro_param(self, msg: Any) -> None:
+        name, *initial = msg["args"]
+        if initial and initial[0] is not None and not isinstance(initial[0], torch.nn.Parameter):
+            msg["args"] = name, lambda: (initial[0]() if callable(initial[0]) else initial[0]).detach().clone()
+
+
+@dataclass(frozen=True)
+class Program(Family):
+    """A user's guide: a Pyro program of the problem, with `pyro.param`s, that samples exactly the prior's sites."""
+
+    guide: Callable[[Problem], Any]
+    is_reparameterised: ClassVar[bool] = False
+
+    def parameters(self, chart: Chart, posterior: Any) -> dict[str, Tensor]:
+        return dict(pyro.get_param_store().items())
+
+    def keeps_own_prior(self, chart: Chart) -> bool:
+        return True
+
+    def restricted(self, chart: Chart, prior: Any) -> Any:
+        """Refuse any guide whose density against the prior is not exactly known."""
+
+        program = partial(self.guide, chart.problem)
+        with seeded(0), pyro.get_param_store().scope(), OwnParameters(), blaming("the guide"):
+            sites = latent_sites(poutine.trace(program).get_trace())
+            replayed = poutine.condition(program, {name: site["value"] for name, site in sites.items()})
+            is_random = draws_from(Reach(program).all_generators, replayed)
+        if is_random:
+            raise MistakeError("the guide has auxiliary randomness outside its sites, so its density is not known")
+        require_density(None, sites, {name: chart.law.sites[name] for name in chart.shapes})
+        return prior
+
+    def posterior(self, chart: Chart, prior: Any) -> Traced:
+        program = partial(self.guide, chart.problem)
+        if torch.is_grad_enabled():
+            return Traced(chart, OwnParameters()(program))
+        values = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
+        return Traced(chart, poutine.substitute(program, data=values))
+
+
+def require_density(guide: Any, sites: dict[str, Any], prior_sites: dict[str, Any]) -> None:
+    """Raise unless a guide with these sites has a known density against a prior with those."""
+    is_exact = type(guide) in _EXACT_AUTOGUIDES
+    own = {name: site for name, site in sites.items() if not (is_exact and site["infer"].get("is_auxiliary"))}
+    if own.keys() != prior_sites.keys():
+        raise MistakeError(
+            f"the guide must sample exactly the prior's sites {list(prior_sites)}, with no auxiliary latents, but it "
+            f"samples {list(own)[:9]}; an autoguide must be a normal one, built on α's sites alone, as in model.prior"
+        )
+    for name, site in () if is_exact else own.items():
+        if not _has_density(site, prior_sites[name]):
+            raise MistakeError(f"the guide's site {name!r} has no density against the prior's, or {_POINT_MASS}")
+
+
+def _has_density(site: Any, prior_site: Any) -> bool:
+    law = site["fn"]
+    while law is not None:
+        if isinstance(law, dist.Delta | dist.MaskedDistribution | dist.Empirical):
+            return False
+        law = getattr(law, "base_dist", None) or getattr(law, "component_distribution", None)
+
+    def kind(node: Any) -> Any:
+        support, shape = node["fn"].support, node["value"].shape
+        return shape, support.is_discrete or torch.distributions.biject_to(support).inverse_shape(shape)
+
+    return bool(kind(site) == kind(prior_site))
+
+
+def as_family(guide: Family | Callable[[Problem], Any] | None, chart: Chart) -> Family:
+    if guide is None:
+        return Finite() if chart.discrete else DiagonalGaussian()
+    kind = getattr(guide, "func", guide)  # A functools.partial may set a rank.
+    if kind in _EXACT_AUTOGUIDES:
+        return Auto(guide)  # type: ignore[arg-type]
+    if autoguide.AutoDelta in (kind, type(kind)):
+        raise ValueError(f"AutoDelta {_POINT_MASS}")
+    if isinstance(kind, autoguide.AutoGuide) or (isinstance(kind, type) and issubclass(kind, autoguide.AutoGuide)):
+        names = ", ".join(exact.__name__ for exact in _EXACT_AUTOGUIDES)
+        raise ValueError(f"an autoguide has auxiliary latents, so it must be given as one of the classes {names}")
+    if not isinstance(guide, Family) and (isinstance(guide, type) or not callable(guide)):
+        raise ValueError(
+            f"guide must be a family such as ml.guides.DiagonalGaussian(), or a Pyro program, not {guide!r}"
+        )
+    return guide if isinstance(guide, Family) else Program(guide)

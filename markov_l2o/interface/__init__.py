@@ -1,0 +1,1 @@
+"""What users write problems and algorithms on."""

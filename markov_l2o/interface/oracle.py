@@ -1,0 +1,210 @@
+"""What an algorithm may ask about one instance."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..utils.errors import MistakeError
+from .instances import Theta
+from .problem import Problem
+
+Smooth = Callable[[Tensor, Theta], Tensor]
+"""A loss without its penalty, at a flat x."""
+
+SLACK = 16
+"""Two losses are told apart only if they differ by more than this many units of rounding."""
+
+
+def slack(loss: Tensor) -> Tensor:
+    """The change in `loss` that rounding alone could explain."""
+    return SLACK * torch.finfo(loss.dtype).eps * loss.abs()
+
+
+def _instances(x: Tensor) -> int:
+    """How many points x stands for: more than one inside `torch.vmap`."""
+    return torch.func.debug_unwrap(x).numel() // max(x.numel(), 1)
+
+
+def _is_transformed(x: Tensor) -> bool:
+    """Whether x belongs to one of torch.func's transforms."""
+    return torch.func.debug_unwrap(x) is not x
+
+
+@dataclass
+class Point:
+    """What is known at one x, whose numbers were those of `original`.
+
+    `paid` is 1 once the algorithm has been charged for it, and `surely_paid` tells that it is 1 in every run.
+    """
+
+    x: Tensor
+    original: Tensor
+    paid: Tensor
+    surely_paid: bool = False
+    known: dict[str, Tensor] = field(default_factory=dict)
+    asked: set[str] = field(default_factory=set)
+
+    def has_moved(self) -> bool:
+        """Whether x was changed behind torch's back, through `.data` or NumPy."""
+        x, original = self.x, self.original
+        if _is_transformed(x) or torch.equal(x, original):
+            return False
+        return not ((x == original) | (x.isnan() & original.isnan())).all()
+
+
+@dataclass
+class Memo:
+    """The points met in one step, and the calls charged for them. No run's `calls` can exceed `most_calls`.
+
+    `evaluations` counts the oracle's own calls of the loss. `differentiated` tells that the algorithm takes derivatives
+    of the answers, whose cost is not counted.
+    """
+
+    calls: Tensor | float = 0.0
+    most_calls: int = 0
+    evaluations: int = 0
+    differentiated: bool = False
+    points: dict[Any, Point] = field(default_factory=dict)
+
+    def at(self, x: Tensor, rows: Tensor | None = None) -> Point:
+        """A point is a tensor that has not been written to. It is kept alive, so that its identity is not reused."""
+        key = tuple((id(t), t.is_inference() or t._version) for t in (x, rows) if t is not None)
+        if key not in self.points or self.points[key].has_moved():
+            known = {} if rows is None else {"rows": rows}
+            self.points[key] = Point(x, x.clone(), torch.zeros((), dtype=x.dtype), known=known)
+        return self.points[key]
+
+
+class Oracle:
+    """The loss, its gradient, the proximal map and θ of one instance, at flat points x.
+
+    Values are computed on demand and remembered for as long as the same tensor is passed or stays in the state.
+    Each answer is a copy, which the caller may change.
+    The loss and the gradient at one point count as one call. The proximal map is free.
+    """
+
+    def __init__(
+        self, problem: Problem, theta: Theta, *, vectorised: bool = False, smooth: Smooth | None = None
+    ) -> None:
+        self.problem, self.theta, self.memo = problem, theta, Memo()
+        self._vectorised, self._smooth = vectorised, smooth or problem.value
+        self._charge: Tensor | float | None = 1.0
+
+    def loss(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
+        """The smooth part f(x), on the mini-batch `rows` if given."""
+        known = self._ask("loss", x, rows)
+        if "loss" not in known:
+            known["loss"] = self._function(rows)(x)
+        return known["loss"].clone()
+
+    def gradient(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
+        """∇f(x), on the mini-batch `rows` if given."""
+        known = self._ask("gradient", x, rows)
+        if "gradient" not in known:
+            known["gradient"], value = self._differentiate(self._function(rows), x)
+            known.setdefault("loss", value)
+        return known["gradient"].clone()
+
+    def objective(self, x: Tensor) -> Tensor:
+        """f(x) + h(x): the loss with its penalty."""
+        return self.loss(x) if self.problem.penalty is None else self.loss(x) + self.penalty(x)
+
+    def penalty(self, x: Tensor) -> Tensor:
+        """h(x)."""
+        known, penalty = self.memo.at(x).known, self.problem.penalty
+        if "penalty" not in known:
+            value = 0.0 if penalty is None else penalty.value(self._shaped(x), self.theta)
+            known["penalty"] = torch.as_tensor(value, dtype=x.dtype, device=x.device).reshape(())
+        return known["penalty"].clone()
+
+    def prox(self, x: Tensor, step: Tensor | float) -> Tensor:
+        """The minimiser of h(u) + ‖u − x‖²/(2·step), which is x itself if there is no penalty."""
+        if self.problem.penalty is None:
+            return x
+        step = torch.as_tensor(step, dtype=x.dtype, device=x.device)
+        return self.problem.penalty.prox(self._shaped(x), step, self.theta).reshape(-1)
+
+    def stationarity(self, x: Tensor) -> Tensor:
+        """The norm of the shortest subgradient of f + h."""
+        if self.problem.penalty is None:
+            return self.gradient(x).norm()
+        return self.problem.penalty.subgradient(self._shaped(x), self._shaped(self.gradient(x)), self.theta).norm()
+
+    @property
+    def smoothness(self) -> Tensor | float | None:
+        """The Lipschitz constant of ∇f, if the problem declares one."""
+        declared = self.problem.smoothness
+        return declared(self.theta) if callable(declared) else declared
+
+    def choose(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+        """`torch.where` for points: the result keeps what is known at both, so a rejected trial costs nothing more."""
+        if condition.numel() != 1:  # A mixture of two points is a new one.
+            return torch.where(condition, yes, no)
+        first, second, condition = self.memo.at(yes), self.memo.at(no), condition.reshape(())
+        point = self.memo.at(torch.where(condition, yes, no))
+        point.paid = torch.where(condition, first.paid, second.paid)
+        point.surely_paid = first.surely_paid and second.surely_paid
+        for name in sorted(first.known.keys() & second.known.keys()):
+            point.known[name] = torch.where(condition, first.known[name], second.known[name])
+        return point.x
+
+    def when(self, condition: Tensor) -> "Oracle":
+        """An oracle for a branch that is taken only if `condition` holds, and whose calls count only then."""
+        return self._charging(None if self._charge is None else self._charge * condition)
+
+    def observer(self) -> "Oracle":
+        """An oracle whose calls are free, for the stopping rule and the events."""
+        return self._charging(None)
+
+    @property
+    def _is_certain(self) -> bool:
+        return isinstance(self._charge, float)
+
+    def _charging(self, charge: Tensor | float | None) -> "Oracle":
+        other = copy.copy(self)
+        other._charge = charge
+        return other
+
+    def _ask(self, name: str, x: Tensor, rows: Tensor | None) -> dict[str, Tensor]:
+        point = self.memo.at(x, rows)
+        if self._charge is not None:
+            due = self._charge * (1 - point.paid)
+            count = 1 if self._vectorised else max(_instances(x), 1 if rows is None else _instances(rows))
+            self.memo.calls, point.paid = self.memo.calls + count * due, point.paid + due
+            self.memo.most_calls += 0 if point.surely_paid or point.asked else count
+            self.memo.differentiated |= x.requires_grad or (count == 1 and _is_transformed(x))
+            point.surely_paid |= self._is_certain
+            point.asked.add(name)
+        return point.known
+
+    def _function(self, rows: Tensor | None) -> Callable[[Tensor], Tensor]:
+        theta = self.theta
+        if rows is not None:
+            if self.problem.rows is None:
+                raise MistakeError(
+                    "mini-batches need a problem that declares its rows: Problem(..., rows=ml.Rows(...))"
+                )
+            theta = self.problem.rows.select(theta, rows)
+        self.memo.evaluations += 1
+        return lambda x: (self._smooth if rows is None else self.problem.value)(x, theta)
+
+    def _differentiate(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.problem.differentiable:
+            function(x)  # A loss that fails outright explains itself better.
+            raise MistakeError(
+                "autograd cannot follow the loss from x; write it in torch without .item(), .detach() or NumPy, "
+                "or use a gradient-free algorithm and stopping rule"
+            )
+        if self._vectorised or _is_transformed(x):
+            return torch.func.grad_and_value(function)(x)
+        with torch.enable_grad():  # Plain autograd also handles sparse tensors and users' own autograd functions.
+            leaf = x.detach().requires_grad_()
+            value = function(leaf)
+            return torch.autograd.grad(value, leaf)[0], value.detach()
+
+    def _shaped(self, x: Tensor) -> Tensor:
+        return x if isinstance(self.problem.shapes, dict) else self.problem.unflatten(x)

@@ -1,0 +1,131 @@
+"""Non-smooth terms h(x, θ) with a proximal map. Each weight or limit is a number, a tensor or a key of θ."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..utils import trees
+from .instances import Theta
+
+Setting = float | Tensor | str
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """A convex term, written for one instance. x has the shape of the start, or is flat if the start is a dict.
+
+    `value(x, theta)` is h(x). `prox(x, step, theta)` minimises h(u) + ‖u − x‖²/(2·step) over u.
+    `least_subgradient(x, gradient, theta)` is the shortest vector in gradient + ∂h(x). If it is left out, a very
+    short proximal-gradient step approximates it.
+    `requires` maps what must be true of θ, in words, to a test of it.
+    """
+
+    value: Callable[[Tensor, Theta], Tensor]
+    prox: Callable[[Tensor, Tensor, Theta], Tensor]
+    least_subgradient: Callable[[Tensor, Tensor, Theta], Tensor] | None = None
+    name: str = "custom"
+    requires: Mapping[str, Callable[[Theta], Tensor]] = field(default_factory=dict, hash=False)
+
+    def subgradient(self, x: Tensor, gradient: Tensor, theta: Theta) -> Tensor:
+        if self.least_subgradient is not None:
+            return self.least_subgradient(x, gradient, theta)
+        precision = torch.finfo(x.dtype)
+        step = precision.eps ** (1 / 3) * (x.norm() + precision.eps) / (gradient.norm() + x.norm() + precision.eps)
+        return (x - self.prox(x - step * gradient, step, theta)) / step
+
+
+def _look_up(setting: Setting, theta: Theta, x: Tensor) -> Tensor:
+    return torch.as_tensor(theta[setting] if isinstance(setting, str) else setting, dtype=x.dtype, device=x.device)
+
+
+def _requirement(words: str, holds: Callable[..., Tensor], *settings: Setting) -> dict[str, Callable[[Theta], Tensor]]:
+    """Constants are checked now, and keys of θ whenever there is a θ."""
+
+    def test(theta: Theta) -> Tensor:
+        values = (
+            theta[item] if isinstance(item, str) else trees.real(item, "a penalty's setting") for item in settings
+        )
+        return holds(*values).all()
+
+    if keys := [f"θ[{setting!r}]" for setting in settings if isinstance(setting, str)]:
+        return {f"{words} ({' and '.join(keys)})": test}
+    if not test({}):
+        raise ValueError(f"{words}, but got {' and '.join(map(str, settings))}")
+    return {}
+
+
+def _weight_requirement(weight: Setting) -> dict[str, Callable[[Theta], Tensor]]:
+    return _requirement("a penalty's weight must not be negative", lambda w: w >= 0, weight)
+
+
+def l1(weight: Setting) -> Penalty:
+    """Σ weight·|x|."""
+    requires = _weight_requirement(weight)
+
+    def value(x: Tensor, theta: Theta) -> Tensor:
+        w = _look_up(weight, theta, x)
+        return (w * x.abs()).sum() if w.dim() else w * x.abs().sum()
+
+    def prox(x: Tensor, step: Tensor, theta: Theta) -> Tensor:
+        threshold = step * _look_up(weight, theta, x)
+        return x - torch.minimum(torch.maximum(x, -threshold), threshold)
+
+    def least_subgradient(x: Tensor, gradient: Tensor, theta: Theta) -> Tensor:
+        shifted = gradient + _look_up(weight, theta, x) * x.sign()
+        return torch.where(x == 0, prox(gradient, x.new_ones(()), theta), shifted)
+
+    return Penalty(value, prox, least_subgradient, "l1", requires)
+
+
+def box(lower: Setting = -math.inf, upper: Setting = math.inf) -> Penalty:
+    """The constraint lower ≤ x ≤ upper."""
+    words = "a box is empty unless its lower limit is at most its upper limit"
+    requires = _requirement(words, operator.le, lower, upper)
+
+    def value(x: Tensor, theta: Theta) -> Tensor:
+        inside = (x >= _look_up(lower, theta, x)) & (x <= _look_up(upper, theta, x))
+        return torch.where(inside.all(), x.new_zeros(()), math.inf)
+
+    def prox(x: Tensor, step: Tensor, theta: Theta) -> Tensor:
+        return torch.minimum(torch.maximum(x, _look_up(lower, theta, x)), _look_up(upper, theta, x))
+
+    def least_subgradient(x: Tensor, gradient: Tensor, theta: Theta) -> Tensor:
+        held_below = (x <= _look_up(lower, theta, x)) & (gradient > 0)
+        held_above = (x >= _look_up(upper, theta, x)) & (gradient < 0)
+        return torch.where(held_below | held_above, 0.0, gradient)
+
+    return Penalty(value, prox, least_subgradient, "box", requires)
+
+
+def non_negative() -> Penalty:
+    """The constraint x ≥ 0."""
+    return box(lower=0.0)
+
+
+def group(weight: Setting, groups: Tensor | list[int]) -> Penalty:
+    """weight·Σ_g ‖x_g‖, where `groups` gives the number of each coordinate's group."""
+    requires = _weight_requirement(weight)
+    names, labels = torch.as_tensor(groups).flatten().unique(return_inverse=True)
+
+    def squares(x: Tensor) -> Tensor:
+        return x.new_zeros(len(names)).index_add(0, labels, x.flatten().square())
+
+    def norms(x: Tensor) -> Tensor:
+        return squares(x)[labels].reshape(x.shape).clamp_min(torch.finfo(x.dtype).tiny).sqrt()
+
+    def value(x: Tensor, theta: Theta) -> Tensor:
+        return _look_up(weight, theta, x) * squares(x).sqrt().sum()
+
+    def prox(x: Tensor, step: Tensor, theta: Theta) -> Tensor:
+        return x * (1 - step * _look_up(weight, theta, x) / norms(x)).clamp_min(0)
+
+    def least_subgradient(x: Tensor, gradient: Tensor, theta: Theta) -> Tensor:
+        at_zero = (squares(x) == 0)[labels].reshape(x.shape)
+        shifted = gradient + _look_up(weight, theta, x) * x / norms(x)
+        return torch.where(at_zero, prox(gradient, x.new_ones(()), theta), shifted)
+
+    return Penalty(value, prox, least_subgradient, "group", requires)

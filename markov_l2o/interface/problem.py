@@ -1,0 +1,207 @@
+"""A class of optimization problems."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..utils import trees
+from ..utils.errors import MistakeError, blaming, describe, whole_number
+from ..utils.isolation import plain_torch, seeded
+from ..utils.labels import Labels
+from ..utils.precision import Promote
+from ..utils.reach import Reach
+from . import instances
+from .instances import Theta, Watched
+from .penalties import Penalty
+from .rows import Rows
+from .stop import Rule, when
+
+MAX_STEPS = 10_000_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Problem:
+    """Minimise `loss(x, theta) + penalty` from `start` until `stop`, or for `t_max` steps. All is for one instance.
+
+    theta: a Pyro program that returns a dict of tensors, or your own instances along the first axis of each entry.
+    start: a tensor, a dict of tensors, an `nn.Module` (for its parameters) or a function of θ that returns one.
+    stop: a rule from `ml.stop`, or a function of (x, θ) that returns True or False.
+    rows: declares the loss an average over rows, which gives the oracle mini-batches.
+    optimum, smoothness: the least loss and the gradient's Lipschitz constant, if known; numbers or functions of θ.
+    name, description: what certificates call this class.
+    labels: for entries of θ, the pandas labels along their last axis. Your own instances set them.
+    """
+
+    theta: Any
+    loss: Callable[[Any, Theta], Tensor]
+    _: KW_ONLY
+    start: Any
+    stop: Rule | Callable[[Any, Theta], Any]
+    t_max: int
+    penalty: Penalty | None = None
+    rows: Rows | None = None
+    optimum: float | Callable[[Theta], Tensor] | None = None
+    smoothness: float | Callable[[Theta], Tensor] | None = None
+    dtype: torch.dtype = torch.float64
+    name: str = "custom"
+    description: str = ""
+    labels: Labels = field(default_factory=dict)
+
+    @plain_torch()
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "t_max", whole_number("t_max", self.t_max, 1, MAX_STEPS))
+        if not isinstance(self.stop, Rule) and not callable(self.stop):
+            raise ValueError("stop must be a rule such as ml.stop.gradient_below(1e-6), or a function of (x, theta)")
+        if self.penalty is not None and not isinstance(self.penalty, Penalty):
+            raise ValueError("penalty must come from ml.penalties, as in ml.penalties.l1(0.1) or Penalty(value, prox)")
+        if self.dtype not in (torch.float32, torch.float64):
+            raise ValueError(f"dtype must be torch.float64 or torch.float32, not {self.dtype}")
+        if isinstance(self.start, torch.nn.Module) or not callable(self.start):
+            with blaming("start"):  # A copy, so that training the module later does not move a certified start.
+                object.__setattr__(self, "start", trees.apply(torch.clone, self._start({})))
+        if not callable(self.theta):
+            data, labels, unusable = instances.table(self.theta, self.labels)
+            if not data:
+                raise ValueError(next(iter(unusable.values())))
+            instances.count(data)
+            object.__setattr__(self, "labels", labels)
+            object.__setattr__(self, "theta", self._with_working_types(data))
+            if unusable:
+                self._require_unread(unusable)
+            self.check(self.theta)
+
+    def _require_unread(self, unusable: dict[str, str]) -> None:
+        """Entries that are not numbers, such as names and dates, are dropped unless the problem asks for them."""
+        theta = Watched(trees.take(self.theta, 0))
+        calls = [self._start, lambda theta: self.loss(self._start(theta), theta), self.optimum, self.smoothness]
+        calls += [lambda theta: self.stop(self._start(theta), theta)] if callable(self.stop) else []  # type: ignore[operator]
+        calls += [lambda theta: self.penalty.value(self.initial_point(theta), theta)] if self.penalty else []  # type: ignore[union-attr]
+        for call in filter(callable, calls):
+            with contextlib.suppress(Exception), seeded(0), Promote(self.dtype):  # The dry run reports any failure.
+                call(theta)
+        for key in (key for key in unusable if key in theta.read or theta.reads_all):
+            raise ValueError(unusable[key])
+
+    def replace(self, **changes: Any) -> "Problem":
+        """A copy with some arguments changed, such as `theta=held_out` or `t_max=250`."""
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        return f"Problem({self.name!r}, t_max={self.t_max})"
+
+    @cached_property
+    def examples(self) -> list[Theta]:
+        """A few instances, which tell shapes and serve the dry run."""
+        if not callable(self.theta):
+            return [
+                trees.apply(torch.clone, trees.take(self.theta, i)) for i in range(min(8, instances.count(self.theta)))
+            ]
+        with plain_torch(), seeded(0, Reach(self.theta).generators.values()), blaming("theta"):
+            draws = [self.theta() for _ in range(8)]
+            if not all(isinstance(draw, Mapping) for draw in draws):
+                raise MistakeError(f"theta must return a dict of tensors, not {type(draws[0]).__name__}")
+            tensors = [
+                {key: instances.as_tensor(value, f"θ[{key!r}]") for key, value in draw.items()} for draw in draws
+            ]
+            return trees.cast(tensors, self.dtype)
+
+    @cached_property
+    def shapes(self) -> torch.Size | dict[str, torch.Size]:
+        """The shape of x as the loss sees it, or the shape of each of its entries."""
+        with plain_torch(), seeded(0), blaming("start"):
+            start = self._start(self.examples[0])
+        return {key: part.shape for key, part in start.items()} if isinstance(start, dict) else start.shape
+
+    @cached_property
+    def dimension(self) -> int:
+        """The length of x as algorithms see it."""
+        shapes = self.shapes
+        return sum(shape.numel() for shape in shapes.values()) if isinstance(shapes, dict) else shapes.numel()
+
+    @cached_property
+    def differentiable(self) -> bool:
+        """Whether autograd can follow the loss. If not, only gradient-free algorithms and rules apply."""
+        for theta in self.examples:
+            try:
+                with plain_torch(), seeded(0), torch.enable_grad(), Promote(self.dtype):
+                    x = self.initial_point(theta).clone().requires_grad_()
+                    torch.autograd.grad(self.value(x, theta), x)
+                return True
+            except Exception:  # The dry run reports a loss that fails even without a gradient.
+                continue
+        return False
+
+    @cached_property
+    def rule(self) -> Rule:
+        return self.stop if isinstance(self.stop, Rule) else when(self.stop, self.differentiable)
+
+    @property
+    def functions(self) -> tuple[Any, ...]:
+        """All that a run calls, which is everything but the source of θ."""
+        return self.loss, self.start, self.stop, self.penalty, self.optimum, self.smoothness
+
+    def check(self, theta: Theta) -> None:
+        """Raise unless every instance of a batch has the weights and limits that the penalty requires."""
+        for words, test in self.penalty.requires.items() if self.penalty else ():
+            with blaming(f"the penalty, at θ with the keys {list(theta)},"):
+                failing = (~torch.vmap(test)(theta)).nonzero()
+            if len(failing):
+                raise ValueError(f"{words}, but instance {int(failing[0])} breaks this")
+
+    def initial_point(self, theta: Theta) -> Tensor:
+        """x_0, flat."""
+        return torch.cat([part.reshape(-1) for part in trees.leaves(self._start(theta))])
+
+    def unflatten(self, x: Tensor) -> Any:
+        """x as the loss sees it. Leading axes are kept."""
+        if not isinstance(self.shapes, dict):
+            return x.reshape(x.shape[:-1] + self.shapes)
+        parts = x.split([shape.numel() for shape in self.shapes.values()], -1)
+        pairs = zip(self.shapes.items(), parts, strict=True)
+        return {key: part.reshape(x.shape[:-1] + shape) for (key, shape), part in pairs}
+
+    def value(self, x: Tensor, theta: Theta) -> Tensor:
+        """The loss at a flat x, without the penalty."""
+        try:
+            value = self.loss(self.unflatten(x), theta)
+        except KeyError as error:
+            raise MistakeError(f"the loss failed with {describe(error)}; θ has the keys {list(theta)}") from error
+        value = trees.real(value, "the loss").to(x.device, x.dtype)
+        if value.numel() != 1:
+            raise MistakeError(f"the loss must be a scalar, but has shape {tuple(value.shape)}; add .sum() or .mean()")
+        return value.reshape(())
+
+    def _start(self, theta: Theta) -> Any:
+        start = self.start
+        if isinstance(start, torch.nn.Module):
+            start = dict(start.named_parameters())
+        elif callable(start):
+            start = start(theta)
+        if isinstance(start, Mapping):
+            return {key: trees.real(part, "start").to(self.dtype).detach() for key, part in start.items()}
+        return trees.real(start, "start").to(self.dtype).detach()
+
+    def _with_working_types(self, data: Theta) -> Theta:
+        """Whole numbers become floats, except where the loss needs them whole, as it does labels and indices."""
+        whole = [key for key, value in data.items() if not value.is_floating_point()]
+
+        def converted(theta: Theta, kept: tuple[str, ...]) -> Theta:
+            return {key: value if key in kept else value.to(self.dtype) for key, value in theta.items()}
+
+        subsets = (kept for size in range(len(whole) + 1) for kept in itertools.combinations(whole, size))
+        for kept in itertools.islice(subsets, 256 if whole else 0):
+            theta = converted(trees.take(data, 0), kept)
+            try:
+                with seeded(0), Promote(self.dtype):
+                    self.loss(self._start(theta), theta)
+            except Exception:  # Try the next choice; the dry run reports a loss that fails with all of them.
+                continue
+            return converted(data, kept)
+        return converted(data, tuple(whole))

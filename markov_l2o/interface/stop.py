@@ -1,0 +1,134 @@
+"""Stopping rules. The stopping time τ is the first t at which x_t meets the rule."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from ..utils.errors import MistakeError
+from .instances import Theta
+
+
+class Oracle(Protocol):
+    """What a rule asks of `ml.Oracle`, which is built on problems and so on rules."""
+
+    problem: Any
+    theta: Theta
+
+    @property
+    def smoothness(self) -> Tensor | float | None: ...
+    def objective(self, x: Tensor) -> Tensor: ...
+    def gradient(self, x: Tensor) -> Tensor: ...
+    def stationarity(self, x: Tensor) -> Tensor: ...
+    def prox(self, x: Tensor, step: Tensor | float) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Stop when `residual(oracle, x)`, which is called `quantity` in words, falls below `tolerance`.
+
+    `stationarity` is about the largest gradient at which the rule is met, if it tells.
+    """
+
+    quantity: str
+    residual: Callable[[Oracle, Tensor], Tensor]
+    tolerance: float
+    detail: str = field(default="", kw_only=True)
+    uses_gradient: bool = field(default=True, kw_only=True)
+    stationarity: float | None = field(default=None, kw_only=True)
+
+    def check(self, oracle: Oracle, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual at x, and whether x meets the rule."""
+        residual = self.residual(oracle, x)
+        return residual, residual < self.tolerance
+
+    def log_error(self, residual: Tensor) -> Tensor:
+        """The residual on a logarithmic scale, for training. It allows for a threshold that is negative."""
+        floor = 2 * self.tolerance if -math.inf < self.tolerance < 0 else 0.0
+        return (residual - floor).clamp_min(torch.finfo(residual.dtype).tiny).log()
+
+    def log_distance(self, log_error: Tensor) -> Tensor:
+        """How far a log error still has to fall. Without a tolerance, it is taken to be six orders of magnitude."""
+        if not math.isfinite(self.tolerance):
+            return torch.full_like(log_error, 14.0)
+        return log_error - self.log_error(torch.tensor(self.tolerance, dtype=log_error.dtype))
+
+    @property
+    def is_never(self) -> bool:
+        return self.tolerance == -math.inf
+
+    def __str__(self) -> str:
+        return "never" if self.is_never else f"{self.quantity}{self.detail} < {self.tolerance!r}"
+
+
+@dataclass(frozen=True)
+class _Predicate(Rule):
+    function: Callable[[Any, Theta], Any]
+
+    def check(self, oracle: Oracle, x: Tensor) -> tuple[Tensor, Tensor]:
+        met = torch.as_tensor(self.function(oracle.problem.unflatten(x.clone()), oracle.theta), device=x.device)
+        if met.dtype != torch.bool or met.numel() != 1:
+            raise MistakeError("the stopping rule must return one True or False, as in `x.norm() < 1e-3`")
+        return self.residual(oracle, x), met.reshape(())
+
+    def __str__(self) -> str:
+        return f"the function {getattr(self.function, '__name__', type(self.function).__name__)}"
+
+
+def _positive(name: str, value: Any) -> float:
+    if isinstance(value, str) or not 0 < value < math.inf:
+        raise ValueError(f"the {name} must be positive and finite, not {value}; ml.stop.never() runs to t_max")
+    return float(value)
+
+
+def loss_below(threshold: float) -> Rule:
+    """Stop when the loss, with its penalty, is below `threshold`."""
+    if math.isnan(threshold):
+        raise ValueError("the threshold must be a number, not NaN")
+    return Rule("loss", lambda oracle, x: oracle.objective(x), float(threshold), uses_gradient=False)
+
+
+def gradient_below(tolerance: float) -> Rule:
+    """Stop when the gradient's norm is below `tolerance`. With a penalty, it is the shortest subgradient's."""
+    tolerance = _positive("tolerance", tolerance)
+    return Rule("gradient norm", lambda oracle, x: oracle.stationarity(x), tolerance, stationarity=tolerance)
+
+
+def residual_below(tolerance: float, step: float | Literal["1/smoothness"] | None = None) -> Rule:
+    """Stop when ‖x − prox(x − step·∇f)‖ < `tolerance`.
+
+    The step is 1 by default, whatever the problem declares. A shorter one loosens the rule by about that factor.
+    """
+    tolerance, declared = _positive("tolerance", tolerance), step == "1/smoothness"
+    fixed = 1.0 if step is None or declared else _positive("step", step)
+
+    def residual(oracle: Oracle, x: Tensor) -> Tensor:
+        size: Any = oracle.smoothness if declared else None
+        if declared and size is None:
+            raise MistakeError("the step 1/smoothness needs a problem that declares its smoothness")
+        size = 1 / size if declared else fixed
+        # Far from the origin a step can vanish in rounding; the second term keeps that from passing as a solution.
+        return (x - oracle.prox(x - size * oracle.gradient(x), size)).norm() + torch.finfo(x.dtype).eps * x.norm()
+
+    suffix = "" if step is None else f" at step {step if declared else format(fixed, '.12g')}"
+    return Rule(
+        "proximal residual",
+        residual,
+        tolerance,
+        detail=suffix,
+        stationarity=None if declared else 2 * tolerance / min(fixed, 1),
+    )
+
+
+def never() -> Rule:
+    """Run for all `t_max` steps. Reaching `t_max` then does not count against the convergence conditions."""
+    return loss_below(-math.inf)
+
+
+def when(function: Callable[[Any, Theta], Any], differentiable: bool) -> Rule:
+    """The rule for a function of (x, θ). Progress is measured by the gradient, or else by the loss."""
+    measure = gradient_below(1.0) if differentiable else loss_below(0.0)
+    return _Predicate(measure.quantity, measure.residual, math.nan, function, uses_gradient=False)
