@@ -31,7 +31,7 @@ _STEPS = tuple(10.0**-k for k in range(2, 9))
 _MARGIN = 1000
 """Differences of the loss count only if they are so many times its rounding."""
 
-_INEXACT = 1e-3
+_INEXACT = 1e-6
 """A gradient may be off by this share, as that of an inner solver is. It cannot then vanish in the wrong place."""
 
 

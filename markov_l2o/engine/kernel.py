@@ -43,6 +43,9 @@ _NUMBERS_PER_OPERATION = 40_000
 _COPIES_IN_A_RUN = 20
 """Even gradient descent holds about so many arrays the size of x and θ, while it is checked and captured."""
 
+_NATIVE_SHARE = 0.5
+"""Compiled steps take about a tenth of torch's time. Counting more leaves some of that gain to the user's clock."""
+
 _IN_TORCH = "It runs in torch, which takes roughly 100 times as long for one instance and 5 times as long for a batch."
 _ONE_BY_ONE = "It runs in torch, one instance at a time, which takes roughly 100 to 1,000 times as long."
 _BY_DRAW = "It is drawn one value at a time, which adds roughly 0.3 ms to every step of every run."
@@ -226,9 +229,10 @@ class Kernel:
         return 2 ** min(int(share).bit_length(), 13)
 
     def seconds(self, runs: float) -> float:
-        """A model of torch's time for one step of so many runs. Budgets use it, not a clock, to stay reproducible."""
+        """A model of the time of one step of so many runs. Budgets use it, not a clock, to stay reproducible."""
         operations, work = self.cost
-        return 4e-6 * operations * max(1.0, runs / self.width) + 0.45e-9 * work * runs
+        in_torch = 4e-6 * operations * max(1.0, runs / self.width) + 0.45e-9 * work * runs
+        return in_torch * (_NATIVE_SHARE if self.engine == "native" else 1)
 
     @property
     def seconds_per_run(self) -> float:

@@ -62,7 +62,7 @@ class BoundModel(Model):
     def posterior(self, guide: Callable[[int], Any]) -> Algorithm:
         """The algorithm with a fresh α from `guide` for each problem, at the guide's present parameters."""
         with poutine.block():
-            nodes = poutine.trace(guide, param_only=True).get_trace(1).nodes
+            nodes: Any = poutine.trace(guide, param_only=True).get_trace(1).nodes
         parameters = {name: site["value"].detach().clone() for name, site in nodes.items() if site["type"] == "param"}
         return Guided(self.kernel.algorithm, guide, parameters, self.data.used)
 
@@ -148,7 +148,7 @@ class Guided(Wrapper):
             return site["type"] == "param" or isinstance(site["fn"], dist.Delta)
 
         with poutine.block(hide_fn=is_derived), poutine.substitute(data=self.parameters):
-            nodes = poutine.trace(self.guide).get_trace(1).nodes
+            nodes: Any = poutine.trace(self.guide).get_trace(1).nodes
         values = {name.removeprefix(ALPHA): site["value"] for name, site in nodes.items() if name.startswith(ALPHA)}
         with poutine.block(), poutine.condition(data=values):
             return self.inner.prior(problem)

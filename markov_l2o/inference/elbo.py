@@ -61,12 +61,12 @@ class ELBO(pyro.infer.ELBO):
             raise MistakeError("ml.ELBO needs the model itself, made by ml.model(problem, algorithm, objective=...)")
         n, sites = whole_number("n", n, 1), self._get_trace(model, guide, [n], {})
         laws = [site["fn"] for site in sites.values()]
-        can = {
+        can: dict[Gradient, bool] = {
             "exact": len(laws) == 1 and laws[0].has_enumerate_support and not laws[0].batch_shape,
             "pathwise": all(law.has_rsample for law in laws) and model.suits_pathwise_gradients,
             "score": True,
         }
-        gradient = self.gradient or next(filter(can.get, can))
+        gradient = self.gradient or next(name for name, possible in can.items() if possible)
         if gradient == "exact" and not can["exact"]:
             raise MistakeError("an exact gradient needs a guide that is one discrete site with finitely many values")
         if gradient == "exact":
@@ -84,12 +84,16 @@ class ELBO(pyro.infer.ELBO):
         return float(loss.detach())
 
     def _score(self, model: BoundModel, guide: Guide, n: int) -> Tensor:
-        count, program = self.num_particles, _Detached()(guide)
+        def particle(program: Guide) -> dict[str, Any]:
+            with _Detached():
+                return latent_sites(poutine.trace(program).get_trace(n))
+
+        count = self.num_particles
         if self.vectorize_particles:
-            sites = latent_sites(poutine.trace(pyro.plate("particles", count)(program)).get_trace(n))
+            sites = particle(pyro.plate("particles", count)(guide))
             values, log_q = _values(sites), sum(site["fn"].log_prob(site["value"]) for site in sites.values())
         else:
-            traces = [latent_sites(poutine.trace(program).get_trace(n)) for _ in range(count)]
+            traces = [particle(guide) for _ in range(count)]
             values = {name: torch.stack([_values(sites)[name] for sites in traces]) for name in _values(traces[0])}
             log_q = torch.stack([_log_density(sites) for sites in traces])
         with torch.no_grad(), poutine.block():

@@ -111,7 +111,7 @@ class Auto(Family):
             self._guide = self.make(lambda: pyro.sample("z", standard), **start)
             with seeded(0), pyro.get_param_store().scope():
                 self._guide()
-        guide = pyro.module("guide", self._guide)
+        guide: Any = pyro.module("guide", self._guide)
         if isinstance(guide, autoguide.AutoNormal):
             return Gaussian(centre + spread * guide.locs.z, spread * guide.scales.z)
         law = guide.get_posterior()

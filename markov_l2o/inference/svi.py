@@ -91,5 +91,5 @@ def fit(model: BoundModel, prior: Any, family: Family, optimizer: Any, trained: 
 def _set_rates(optimizer: Any, rate: float, is_warming_up: bool) -> None:
     """While α is only ranked, a wider guide always finds better ranks. So only its centre moves, and not its spread."""
     for parameter, own in optimizer.optim_objs.items():
-        name = pyro.get_param_store().param_name(parameter)
+        name = pyro.get_param_store().param_name(parameter) or ""
         own.param_groups[0]["lr"] = 0 if is_warming_up and ("scale" in name or "factor" in name) else rate

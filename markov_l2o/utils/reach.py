@@ -4,6 +4,7 @@ That tells where a program keeps state, which random generators it owns, and whe
 random numbers where torch cannot see them.
 """
 
+import contextlib
 import dis
 import enum
 import functools
@@ -104,7 +105,7 @@ class Reach:
 
     def __init__(self, *roots: Any, ignoring: tuple[type, ...] = (), every_attribute: bool = False) -> None:
         self._every_attribute = every_attribute
-        self._ignored = (logging.Logger, *ignoring)
+        self._ignored = (logging.Logger, contextlib.ContextDecorator, *ignoring)
         self.generators: dict[str, Any] = {}
         self.iterators: list[str] = []
         self.opaque = False
