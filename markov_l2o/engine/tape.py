@@ -159,13 +159,17 @@ class _Compiler:
             return name if factor.is_cpu and (factor == 1).all() else None  # Autograd's x¹ and 1·x.
         return None
 
-    def _source(self, line: _Line, live: set[Any]) -> str:
+    def _source(self, line: _Line, needed: set[Any]) -> str:
         """The line as code. A pointwise result overwrites an input that nothing needs any more, which saves traffic."""
         op, name = line.operation.op, line.operation.op.overloadpacket.__name__
         if name in _POINTWISE and line.writes[0] in self.buffers:
-            needed = {self.roots.get(v, v) for v in live} | {self.roots[v] for v in line.reads if v in self.roots}
+            viewed = {self.roots[v] for v in line.reads if v in self.roots}
             for spare in line.reads:
-                if spare not in needed and self.buffers.get(spare) == self.buffers[line.writes[0]]:
+                if (
+                    spare not in needed
+                    and spare not in viewed
+                    and self.buffers.get(spare) == self.buffers[line.writes[0]]
+                ):
                     return (
                         f"{line.target} = {self._name(getattr(torch, name))}({', '.join(line.arguments)}, out={spare})"
                     )
@@ -176,12 +180,14 @@ class _Compiler:
             return None
         body = [f"return {self._name(list(outputs))}"]
         live = {self.variables.get(id(tensor)) for tensor in outputs}
+        needed = {self.roots.get(v, v) for v in live if v}
         for line in reversed(self.lines):
             if line.needed or live.intersection(line.writes):
                 # Freeing each temporary at its last use lets the next operation reuse memory that is still in cache.
                 body += [f"del {name}" for name in set(line.reads) - live]
-                body.append(self._source(line, live))
+                body.append(self._source(line, needed))
                 live.update(line.reads)
+                needed.update(self.roots.get(v, v) for v in line.reads)
         exec("\n    ".join([f"def replay({', '.join(self.parameters)}):", *reversed(body)]), self.constants)
         return self.constants.pop("replay")
 

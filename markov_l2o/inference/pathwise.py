@@ -31,6 +31,9 @@ UNROLL = 6
 _LEAST_POOL, _MOST_NUMBERS_HELD = 4, 2**26
 """Differentiating holds all that the pool's steps write, and several times that on the way back: about 2 GB at most."""
 
+_MOST_OPERATIONS = 3000
+"""For a longer step, recording the unrolled gradient would take more time than all of training is given."""
+
 _PASSES = 2.2
 """A step and its gradient take about so many times the operations of a step."""
 
@@ -43,11 +46,12 @@ def _log_error(oracle: Oracle) -> Tensor:
 
 
 def can_differentiate(kernel: Kernel) -> bool:
-    """Whether pathwise gradients can flow through a step and fit in memory."""
+    """Whether pathwise gradients can flow through a step and fit in time and memory."""
     problem, start = kernel.problem, kernel.layout.start
     if kernel.graphs is None or Lockstep.obstacle(kernel.graphs) or not problem.differentiable:
         return False
-    if _LEAST_POOL * UNROLL * kernel.cost[1] > _MOST_NUMBERS_HELD:
+    operations, work = kernel.cost
+    if operations > _MOST_OPERATIONS or _LEAST_POOL * UNROLL * work > _MOST_NUMBERS_HELD:
         return False
     try:
         with seeded(0), kernel.transition.context():

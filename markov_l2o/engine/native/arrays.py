@@ -213,6 +213,8 @@ def apply(name: str, *operands: Any) -> Array:
     arrays = [cast(operand, dtype) for operand in operands]
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     arrays = [broadcast(array, shape) for array in arrays]
+    if name in _COMPARISONS and dtype.kind != "f" and arrays[0] is arrays[1]:
+        return literal(name in ("eq", "le", "ge"), BOOL, shape)
     ones = [array.op == "literal" and array.detail == 1 for array in arrays]
     if name in ("mul", "div") and ones[1]:
         return arrays[0]

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import time
 from collections.abc import Sequence
 from importlib import resources
 
@@ -24,8 +25,8 @@ _JOB_FIELDS = (
 _JOB = np.dtype([(name, np.int64) for name in _JOB_FIELDS.split()])
 """The struct `job` of driver.c."""
 
-_OPERATIONS_PER_CALL = 10**8
-"""A call into C returns after at most about a tenth of a second, so that Python can see Ctrl-C."""
+_FIRST_OPERATIONS, _SECONDS_PER_CALL = 10**6, 0.02
+"""Calls into C start short, and double until they take about so long, so that Python can see Ctrl-C."""
 
 _OPERATIONS_PER_SHARD = 10**6
 """Less work in the first step of a shard would not repay handing it to a thread."""
@@ -67,9 +68,9 @@ class Native:
         self.program, self.work_bytes, self.operations = program, source.work_bytes, source.operations
         text = preamble(source.text) + source.text + _EXPORTS
         self._library = compiler.library(text, 2 if len(text) < _LONG_SOURCE else 1)
-        self._driver = compiler.library(resources.files(__package__).joinpath("driver.c").read_text("ascii")).drive
-        self._driver.argtypes = ctypes.c_void_p, ctypes.c_int64
-        self._budget = max(_OPERATIONS_PER_CALL // max(source.operations), 2 * RUNS_TOGETHER)
+        self.drive = compiler.library(resources.files(__package__).joinpath("driver.c").read_text("ascii")).drive
+        self.drive.argtypes = ctypes.c_void_p, ctypes.c_int64
+        self.first_budget = max(_FIRST_OPERATIONS // max(source.operations), RUNS_TOGETHER + 1)
         self._constants = aligned(source.constants.bytes)
         self._constants[:] = np.concatenate([part.view(np.uint8) for part in source.constants.contents().values()])
 
@@ -147,6 +148,7 @@ class Task:
         self._job = np.zeros((), _JOB)
         self._address = self._job.ctypes.data
         self._next, self._first_fault = self._job["next"], self._job["first_fault"]
+        self._budget = native.first_budget
         self._kept: dict[str, object] = {}
         self.rewind()
 
@@ -172,7 +174,11 @@ class Task:
 
     def advance(self) -> int:
         """Work for a moment, and tell whether there is more to do."""
-        return self._native._driver(self._address, self._native._budget)
+        began = time.perf_counter()
+        has_more = self._native.drive(self._address, self._budget)
+        if has_more and time.perf_counter() - began < _SECONDS_PER_CALL:
+            self._budget *= 2
+        return has_more
 
     def fault(self) -> tuple[int, str] | None:
         """The first run that failed a check, and the message."""
