@@ -113,7 +113,7 @@ class Solving:
 
     def _batch(self, theta: Any, seed: int, start: Any, horizon: int) -> Solution:
         kernel, example = self.kernel, self.problem.examples[0]
-        kernel.require_unchanged()
+        kernel.reliance.require_unchanged()
         needed = {key: example[key] for key in (kernel.keys_read if kernel.graphs else None) or example}
         data, single = instances.conform(theta, needed, labels=self.problem.labels)
         points, n = None, instances.count(data)

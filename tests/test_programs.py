@@ -193,11 +193,23 @@ def test_a_solver_keeps_the_values_that_it_was_certified_with(engine, tmp_path):
             use()
 
 
+def test_a_solver_keeps_the_noise_that_it_was_certified_with():
+    class Biased(Coin):
+        chance = torch.tensor(0.1)
+
+        def noise(self, problem, x):
+            return pyro.sample("heads", dist.Bernoulli(self.chance))
+
+    solver = fixed_solver(scalar(), Biased())
+    Biased.chance.zero_()
+    assert solver.solve({"c": np.linspace(0.1, 1, 50)}).solved.double().mean() > 0.9
+
+
 def test_code_that_runs_as_written_refuses_a_changed_value_but_may_count_its_calls():
-    limit, calls = [5.0], []
+    limit, it = [5.0], []
 
     def loss(x, theta):
-        calls.append(None)
+        it.append(None)
         return theta["c"] * x.square().sum() / 2 if x[0] < limit[0] else x.sum()
 
     solver = fixed_solver(scalar().replace(loss=loss), GradientDescent(1.0))

@@ -43,6 +43,13 @@ def test_a_file_of_format_1_still_opens_and_solves():
     assert ml.sample(solver.problem, solver.posterior, 5).solved.all()
 
 
+def test_files_of_format_2_still_open_and_solve():
+    solver = ml.load(DATA / "lasso-format-2.safetensors", ml.problems.lasso(12, 8))
+    assert ml.sample(solver.problem, solver).stopping_time.mean() < solver.certificate["stopping_time"].bound < 15
+    solver = ml.load(DATA / "own-algorithm-format-2.safetensors", scalar(), NoisyMomentum())
+    assert ml.sample(scalar(), solver).stopping_time.mean() < solver.certificate["stopping_time"].bound < 30
+
+
 FORMAT_1 = {
     "quasi-newton": lambda: ml.problems.rotated_quadratics(12),
     "quasi-newton-edges": lambda: ml.problems.deblurring(size=8),

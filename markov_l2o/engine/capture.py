@@ -8,20 +8,29 @@ as an `if` does, raises `Uncapturable`. Everything else that the function reads 
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..utils.errors import current_line, describe
 from ..utils.isolation import LOCK, plain_torch
 from .graph import Call, Graph, Value, aten, flat, mapped
 from .rewrites import WITH_FACTORS, ScalarIndices, factorises_transpose, masked_put
+from .stand_in import (
+    Memory,
+    StandIn,
+    bytes_of,
+    example_of,
+    forbid_writes,
+    is_varying,
+    is_varying_mask,
+    positions_in,
+    snapshot,
+)
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -53,102 +62,6 @@ class Mode(TorchDispatchMode):
         return False
 
 
-@dataclass(eq=False)
-class _Memory:
-    """What a tensor and its views share. `contents` is the value of `owner`, or None while that is constant."""
-
-    owner: Tensor
-    contents: Value | None
-    writable: bool
-    writes: int = 0
-
-
-class _StandIn(Tensor):
-    """`example` holds the numbers of this one call. `value` is valid until there is another write to `memory`."""
-
-    example: Tensor
-    memory: _Memory
-    value: Value | None
-    writes: int
-    recorder: "_Recorder"
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls: Any, recorder: "_Recorder", example: Tensor, memory: _Memory, value: Value | None) -> Any:
-        self = Tensor._make_wrapper_subclass(
-            cls, example.shape, example.stride(), example.storage_offset(), dtype=example.dtype, device=example.device
-        )
-        self.recorder, self.example, self.memory = recorder, example, memory
-        self.value, self.writes = value, memory.writes
-        return self
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """A stand-in that outlived its capture, in a cache, acts as its example."""
-        args, kwargs = mapped(_example, Tensor, args, kwargs or {})
-        return op(*args, **kwargs)
-
-    def _read(self, how: Callable[[Tensor], Any]) -> Any:
-        if self.memory.contents is not None and self.recorder.active:
-            self.recorder.refuse("hands a tensor's numbers to NumPy or Python")
-        with _disable_current_modes():
-            return how(self.example)
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self._read(Tensor.numpy)
-
-    def tolist(self) -> Any:
-        return self._read(Tensor.tolist)
-
-    def data_ptr(self) -> int:
-        return self._read(Tensor.data_ptr)
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"<a tensor of shape {tuple(self.shape)}, being captured>" if _varies(self) else self._read(repr)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._read(lambda example: example.__reduce_ex__(protocol))
-
-    @property
-    def data(self) -> Tensor:
-        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
-
-    @data.setter
-    def data(self, _: Tensor) -> None:
-        self.recorder.refuse("assigns to a tensor's .data")
-
-
-def _example(tensor: Tensor) -> Tensor:
-    return tensor.example if isinstance(tensor, _StandIn) else tensor
-
-
-def _varies(tensor: Tensor) -> bool:
-    return isinstance(tensor, _StandIn) and tensor.memory.contents is not None
-
-
-def _snapshot(tensor: Tensor) -> Tensor:
-    """A copy that stores no broadcast axis more than once."""
-    if tensor.layout != torch.strided:
-        return tensor.detach().clone()
-    compact = tensor.detach()[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
-    return compact.resolve_conj().clone().expand(tensor.shape)
-
-
-def _bytes(tensor: Tensor) -> NDArray[np.uint8]:
-    numbers = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-    return np.ascontiguousarray(numbers).reshape(-1).view(np.uint8)
-
-
-def _positions(tensor: Tensor, owner: Tensor) -> Tensor:
-    """For each entry of the view `tensor`, its place in `owner.flatten()`."""
-    table = torch.zeros(owner.untyped_storage().nbytes() // owner.itemsize, dtype=torch.int64)
-    table.as_strided(owner.shape, owner.stride(), owner.storage_offset()).copy_(
-        torch.arange(owner.numel()).reshape(owner.shape)
-    )
-    return table.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
 class _Recorder(Mode):
     """With `failing_line`, the first operation on that line that could fail does."""
 
@@ -166,13 +79,13 @@ class _Recorder(Mode):
         raise self.refusal
 
     def stand_in(self, example: Tensor, value: Value | None, writable: bool = True) -> Tensor:
-        return _StandIn(self, example, _Memory(example, value, writable), value)
+        return StandIn(self, example, Memory(example, value, writable), value)
 
     def value(self, tensor: Tensor) -> Value:
         """What `tensor` holds now."""
-        if not _varies(tensor):
-            return self._constant(_example(tensor))
-        assert isinstance(tensor, _StandIn)
+        if not is_varying(tensor):
+            return self._constant(example_of(tensor))
+        assert isinstance(tensor, StandIn)
         if tensor.recorder is not self:
             self.refuse("uses a tensor that an earlier call left behind")
         memory = tensor.memory
@@ -181,7 +94,7 @@ class _Recorder(Mode):
         elif tensor.value is None or tensor.writes != memory.writes:
             if tensor.dtype != memory.owner.dtype:
                 self.refuse("changes a tensor in place that is also viewed as another type")
-            positions = self._constant(_positions(tensor.example, memory.owner))
+            positions = self._constant(positions_in(tensor.example, memory.owner))
             entries = self._record(aten.reshape.default, [memory.contents, [-1]], memory.owner.reshape(-1))
             tensor.value = self._record(aten.index.Tensor, [entries, [positions]], tensor.example)
         tensor.writes = memory.writes
@@ -190,13 +103,13 @@ class _Recorder(Mode):
 
     def _constant(self, tensor: Tensor) -> Value:
         if tensor.layout != torch.strided:
-            return Value(tuple(tensor.shape), tensor.dtype, _snapshot(tensor))
-        numbers = _bytes(tensor)
+            return Value(tuple(tensor.shape), tensor.dtype, snapshot(tensor))
+        numbers = bytes_of(tensor)
         alike = self.constants.setdefault((tensor.shape, tensor.dtype, zlib.crc32(numbers.data)), [])
         for value in alike:
-            if value.constant is not None and np.array_equal(_bytes(value.constant), numbers):
+            if value.constant is not None and np.array_equal(bytes_of(value.constant), numbers):
                 return value
-        alike.append(Value(tuple(tensor.shape), tensor.dtype, _snapshot(tensor)))
+        alike.append(Value(tuple(tensor.shape), tensor.dtype, snapshot(tensor)))
         return alike[-1]
 
     def _record(self, op: Any, args: Sequence[Any], example: Tensor) -> Value:
@@ -217,7 +130,7 @@ class _Recorder(Mode):
             self.refuse("may draw random numbers")
         if op._schema.is_mutable:
             return self._mutate(op, args, kwargs)
-        varies = packet not in _READ_ONLY_THE_SHAPE and any(map(_varies, flat([*args, *kwargs.values()])))
+        varies = packet not in _READ_ONLY_THE_SHAPE and any(map(is_varying, flat([*args, *kwargs.values()])))
         if varies:
             if (result := self._rewritten(packet, args, kwargs)) is not None:
                 return result
@@ -230,7 +143,7 @@ class _Recorder(Mode):
             op = aten.zeros.default
         elif packet is aten.lift_fresh:
             op = aten.clone.default
-        plain_args, plain_kwargs = mapped(_example, Tensor, args, kwargs)
+        plain_args, plain_kwargs = mapped(example_of, Tensor, args, kwargs)
         result = op(*plain_args, **plain_kwargs)
         examples = list(flat([result]))
         if not all(part is None or (isinstance(part, Tensor) and part.layout == torch.strided) for part in examples):
@@ -263,11 +176,11 @@ class _Recorder(Mode):
 
     def _result(self, args: Any, example: Tensor, value: Value | None) -> Tensor:
         source = args[0] if args and isinstance(args[0], Tensor) and args[0].layout == torch.strided else None
-        if source is None or example.untyped_storage() is not _example(source).untyped_storage():
+        if source is None or example.untyped_storage() is not example_of(source).untyped_storage():
             return self.stand_in(example, value)
-        if not isinstance(source, _StandIn):
+        if not isinstance(source, StandIn):
             return self.stand_in(example, None, writable=False)
-        return _StandIn(self, example, source.memory, value)
+        return StandIn(self, example, source.memory, value)
 
     def _rewritten(self, packet: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of an operation that has a form which a graph can hold, or else None."""
@@ -281,16 +194,16 @@ class _Recorder(Mode):
         if packet in (aten._conj, aten._neg_view):  # These views are lazy, so a copy must stand in for them.
             with self:
                 result = args[0].conj_physical() if packet is aten._conj else -args[0]
-            _forbid_writes(args[0], result)
+            forbid_writes(args[0], result)
             return result
-        if packet is aten.index_put and len(args[1]) == 1 and _is_varying_mask(args[1][0]) and args[2].numel() == 1:
+        if packet is aten.index_put and len(args[1]) == 1 and is_varying_mask(args[1][0]) and args[2].numel() == 1:
             with self:
                 return masked_put(args[0], args[1][0], *args[2:])
         return None
 
     def _require_fixed_shapes(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if op.overloadpacket in (aten.index, aten.index_put):
-            dynamic = any(map(_is_varying_mask, args[1]))
+            dynamic = any(map(is_varying_mask, args[1]))
         else:
             dynamic = torch.Tag.dynamic_output_shape in op.tags
         if dynamic:
@@ -298,7 +211,7 @@ class _Recorder(Mode):
 
     def _note_failures(self, packet: Any, args: Any) -> None:
         indexes = packet in (aten.index, aten.index_select, aten.gather)
-        if packet in _FAILURES and (not indexes or any(map(_varies, flat(args[1:])))):
+        if packet in _FAILURES and (not indexes or any(map(is_varying, flat(args[1:])))):
             self.fallible_lines[line := current_line()] = None
             if line == self.failing_line:
                 self.failing_line = None
@@ -313,7 +226,7 @@ class _Recorder(Mode):
             self.refuse(f"calls {op}, which works in place")
         target = kwargs["out"] if written == ["out"] else args[0]
         reshapes = torch.Tag.inplace_view in op.tags
-        if not isinstance(target, _StandIn) or not (reshapes or (target.memory.writable and target.recorder is self)):
+        if not isinstance(target, StandIn) or not (reshapes or (target.memory.writable and target.recorder is self)):
             self.refuse("changes a tensor in place that it did not make, or that it has indexed by a tensor")
         result: Any
         with self:
@@ -332,12 +245,12 @@ class _Recorder(Mode):
             self._write(target, result)
         return target
 
-    def _write(self, target: _StandIn, source: Tensor) -> None:
+    def _write(self, target: StandIn, source: Tensor) -> None:
         memory, owner = target.memory, target.memory.owner
-        if memory.contents is not None or _varies(source):
+        if memory.contents is not None or is_varying(source):
             if target.dtype != owner.dtype:
                 self.refuse("changes a tensor in place that is also viewed as another type")
-            value, positions = self.value(source), _positions(target.example, owner).flatten()
+            value, positions = self.value(source), positions_in(target.example, owner).flatten()
             if torch.equal(positions, torch.arange(owner.numel())):
                 contents = value
             else:
@@ -352,18 +265,7 @@ class _Recorder(Mode):
                 contents = self._record(aten.reshape.default, [contents, list(owner.shape)], owner)
             memory.contents, memory.writes = contents, memory.writes + 1
             target.value, target.writes = value, memory.writes
-        target.example.copy_(_example(source).clone())
-
-
-def _forbid_writes(*tensors: Tensor) -> None:
-    """For a copy that stands in for a view, and its source. A write to one would not reach the other."""
-    for tensor in tensors:
-        if isinstance(tensor, _StandIn):
-            tensor.memory.writable = False
-
-
-def _is_varying_mask(index: Any) -> bool:
-    return _varies(index) and index.dtype in (torch.bool, torch.uint8)
+        target.example.copy_(example_of(source).clone())
 
 
 def _trace(function: Function, examples: Sequence[Tensor], recorder: _Recorder) -> Graph:
@@ -371,7 +273,7 @@ def _trace(function: Function, examples: Sequence[Tensor], recorder: _Recorder) 
     copies = [example.detach().clone(memory_format=torch.contiguous_format) for example in examples]
     arguments = [recorder.stand_in(copy, value, writable=False) for copy, value in zip(copies, inputs, strict=True)]
     try:
-        with recorder, ScalarIndices(_varies, _forbid_writes):
+        with recorder, ScalarIndices(is_varying, forbid_writes):
             results = function(*arguments)
         outputs = [recorder.value(result) for result in results]
     except Exception as error:

@@ -53,10 +53,6 @@ class Draws:
     def _most(self) -> int:
         return max(min(_DRAWS_AT_ONCE, _NUMBERS_AT_ONCE // max(self.size, 1)), 1) if self.law.vectorised else 16
 
-    @property
-    def longest_stretch(self) -> int:
-        return min(self._most, self.t_max)
-
     def stretch(self, runs: Numbers, taken: int) -> tuple[int, Sequence[Tensor]]:
         """Stretches double in length, so that a run uses at least half of what is drawn for it."""
         length = min(max(taken, _FIRST_STRETCH), self._most, self.t_max - taken % self.t_max)

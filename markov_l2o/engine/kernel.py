@@ -1,29 +1,25 @@
 """The Markov kernel of an algorithm on a problem: checked, captured once, and given to an engine."""
 
-import dataclasses
 import warnings
 import weakref
-from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..interface.algorithm import Algorithm, Alpha
-from ..interface.instances import Watched
 from ..interface.problem import Problem
 from ..utils import trees
 from ..utils.digests import digest
 from ..utils.errors import MistakeError, caller_level
-from ..utils.isolation import LOCK, plain_torch, seeded
+from ..utils.isolation import LOCK, seeded
 from ..utils.precision import CPU
-from ..utils.reach import changes
+from . import as_written
+from .as_written import Reliance
 from .capture import Uncapturable, capture
 from .counting import call_limit
 from .dry_run import dry_run
-from .gradients import Trust
 from .graph import Graph
 from .job import Runner
 from .law import Law
@@ -84,6 +80,7 @@ class Kernel:
     """
 
     quiet = False
+    """Whether a slow path goes untold, as it has been where the kernel came from."""
 
     def __init__(
         self,
@@ -107,51 +104,25 @@ class Kernel:
         transition = Transition(problem, algorithm, shared, detailed, {})
         self.transition, self.layout = dry_run(transition, self.own(self.alpha.example), self.noise.example)
         self.graphs, self.obstacle = _captured(self.transition, self.layout)
-        self._relied_on = self._values_relied_on()
+        self.keys_read = tuple(filter(self._keys_read().__contains__, self.layout.start.theta))
+        """The entries of θ that a run looks at."""
+        reaches = [law.reach for law in (self.alpha, self.noise) if not law.vectorised]
+        self.reliance = Reliance(reaches if self.graphs else [*reaches, self.transition.reach], self._keys_read)
         self.call_limit = call_limit(self.transition, self.layout, self.graphs is not None) if detailed else None
         """The most oracle calls that a run can make, unless Python's control flow decides their number."""
 
-    def _values_relied_on(self) -> dict[str, Hashable]:
-        """What code that was not captured can reach, but for what it changes itself, such as a count of its calls."""
-        before = self._reached()
+    def _keys_read(self) -> set[str]:
         if self.graphs is None:
-            with plain_torch(), seeded(0):
-                self.layout.step(
-                    self.transition, CPU, *trees.apply(torch.clone, trees.leaves((self.layout.carry, self.layout.eta)))
-                )
-        changed = {path.removeprefix("len(").removesuffix(")") for path in changes(before, self._reached())}
-        return {path: value for path, value in before.items() if not any(name in path for name in changed)}
-
-    def _reached(self) -> dict[str, Hashable]:
-        parts = [law.reach() for law in (self.alpha, self.noise) if not law.vectorised]
-        parts += [self.transition.reach()] if self.graphs is None else []
-        return {
-            f"{path}{' ' * number}": value for number, part in enumerate(parts) for path, value in part.state().items()
-        }
-
-    def require_unchanged(self) -> None:
-        """Code that runs as written has no copy of what it reads, so that must still be as it was."""
-        now = self._reached() if self._relied_on else {}
-        if changed := [path.strip() for path, value in self._relied_on.items() if now.get(path, value) != value]:
-            raise ValueError(
-                f"`{changed[0]}` has changed since this solver was made, so its certificate would not apply; "
-                "set it back, or learn again"
-            )
-
-    @cached_property
-    def keys_read(self) -> tuple[str, ...]:
-        """The entries of θ that a run looks at."""
-        theta = Watched(self.layout.start.theta)
-        with plain_torch(), seeded(0), self.transition.context():
-            carry = dataclasses.replace(self.transition, trust=Trust()).begin(self.layout.start._replace(theta=theta))[
-                0
-            ]
-            dataclasses.replace(self.transition, trust=Trust()).advance(carry, self.layout.eta)
-        return tuple(key for key in self.layout.start.theta if key in theta.read)
+            return as_written.keys_read(self.transition, self.layout)
+        (begin, step), shared = self.graphs, self.layout.shared_inputs
+        used, first = begin.used() | step.used(), (len(begin.inputs) - shared, len(step.outputs))
+        inputs = zip(self.layout.start.theta, begin.inputs[first[0] :], step.inputs[first[1] :], strict=False)
+        return {key for key, *values in inputs if used.intersection(values)}
 
     def digest(self) -> str:
         """A name that changes whenever the runs would."""
-        program = [graph.digest() for graph in self.graphs] if self.graphs else list(self._relied_on.values())
+        written = [list(values.values()) for values in self.reliance.values]
+        program = [graph.digest() for graph in self.graphs] if self.graphs else written
         return digest(program, self.problem.t_max, self.alpha.digest(), self.noise.digest())
 
     def on(self, device: str | torch.device, engine: Engine | None) -> "Kernel":
@@ -201,20 +172,16 @@ class Kernel:
             self._tell(f"This run cannot be batched or compiled: {obstacle}. {_ONE_BY_ONE}")
         elif reason:
             self._tell(f"This run cannot be compiled: {reason}. {_IN_TORCH}")
-        begin, step = self.graphs or (partial(self._as_written, part) for part in (Layout.begin, Layout.step))
+        parts = Layout.begin, Layout.step
+        begin, step = self.graphs or (
+            partial(as_written.call, part, self.layout, self.transition, self.device) for part in parts
+        )
         return Lockstep(begin, step, self.layout, self.device, None if obstacle else self.width)
 
     def _tell(self, message: str) -> None:
         if not self.quiet and message not in (told := _TOLD.setdefault(self.problem, set())):
             told.add(message)
             warnings.warn(message, SlowPathWarning, stacklevel=caller_level())
-
-    def _as_written(self, part: Any, *leaves: Tensor) -> Sequence[Tensor]:
-        copies, shared = [leaf.clone() for leaf in leaves], trees.apply(torch.clone, self.transition.shared)
-        results = part(self.layout, dataclasses.replace(self.transition, shared=shared), self.device, *copies)
-        if not trees.same((copies, shared), (leaves, self.transition.shared)):
-            raise MistakeError("the state, θ, α or η was changed in place; write `x = x - ...`, not `x -= ...`")
-        return results
 
     @cached_property
     def cost(self) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Independent draws from a Pyro program that is written for one draw."""
 
+import copy
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -81,6 +82,8 @@ class Law:
             self.vectorised = independent and self._sites_take_batches()
             if self.vectorised:
                 self._require_no_state(self.run)
+                for site in self.sites.values() if what == "noise" else ():  # A solver goes on drawing from these.
+                    site["fn"] = copy.deepcopy(site["fn"])
             else:
                 self._require_variety(self._one_by_one(_TRIAL_DRAWS, 0))
 

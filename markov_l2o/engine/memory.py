@@ -13,7 +13,8 @@ _ALWAYS_FITS = 2**22
 
 def _container_limits() -> Iterator[int]:
     """Linux's limits on this process's control group and on those above it, in version 2 or 1."""
-    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
+    own = _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else []
+    for line in [*own, "0::/", "0:memory:/"]:  # In a container, the root is the container's own group.
         _, controllers, path = line.split(":", 2)
         if controllers in ("", "memory"):
             group = Path(path.lstrip("/"))

@@ -47,7 +47,7 @@ def marked(alpha: Any, seen: Seen) -> Any:
     """A copy of α whose tensors remember `seen`."""
     copy = trees.apply(Tensor.clone, alpha)
     for leaf in trees.leaves(copy):
-        leaf.learned_from = seen
+        vars(leaf)["learned_from"] = seen
     return copy
 
 
