@@ -170,6 +170,7 @@ def test_what_ordinary_losses_use(name):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_products_of_every_form(dtype):
     shapes = [(1, 3, 2), (1, 70, 35), (5, 17, 9), (9, 8, 40), (1, 150, 400), (1, 400, 150), (30, 30, 2), (1, 9, 230)]
+    shapes += [(1, 130, 33), (1, 140, 60)]
     fixed = [normal(k, k, n).to(dtype) for _, k, n in shapes]
 
     def products(x):

@@ -39,7 +39,7 @@ from ..utils.progress import Report, reporting
 _PILOT = 200
 
 _COPIES_IN_LEARNING = 250
-"""Learning on large pictures was measured to hold about so many arrays the size of x and θ, each with a copy."""
+"""Learning on 512 × 512 pictures holds about so many arrays the size of x and θ, each with a copy: 2.2 GB."""
 
 
 class _Request(NamedTuple):

@@ -23,6 +23,9 @@ RUNS_TOGETHER = 4
 _TWO_COPIES_BYTES = 200_000
 """A matrix up to this size is kept in the layout that suits each product. Two of a larger one leave the cache."""
 
+_ONE_COPY_IN_FIRST_CACHE = range(24_000, 40_000)
+"""Bytes of a matrix that fits a first-level cache of 48 KB once, but not twice."""
+
 _LEAST_SHARED = 512
 """Entries of a constant matrix from which sharing it between runs repays the bookkeeping."""
 
@@ -61,6 +64,18 @@ def _with_unit_stride(array: Array) -> Array:
     return array if array.access.strides[2] == 1 else build("copy", array.dtype, array.shape, [array])
 
 
+def _shares_a_copy(b: Array) -> bool:
+    """Whether to take dot products with the copy of a constant matrix that the transposed product reads as rows.
+
+    A large matrix gives its rows to the longer vector, which is more often sparse. A small one takes the fewer dot
+    products, since each ends in a sum across lanes.
+    """
+    (k, n), size = b.shape[1:], b.size * b.dtype.itemsize
+    if size <= _TWO_COPIES_BYTES and size not in _ONE_COPY_IN_FIRST_CACHE:
+        return False
+    return b.access.strides[1] == 1 if k == n else (k < n) == (size > _TWO_COPIES_BYTES)
+
+
 def product(a: Array, b: Array) -> Array:
     """The products of two batches of matrices, of shapes (batch, m, k) and (batch, k, n)."""
     (batch, m, k), n = a.shape, b.shape[2]
@@ -70,8 +85,7 @@ def product(a: Array, b: Array) -> Array:
     if n < min(m, _lanes(a)):
         return _flipped(product(_flipped(b), _flipped(a)))
     numbers, large = b.numbers, k * n * b.dtype.itemsize > _TWO_COPIES_BYTES
-    if numbers is not None and m == 1 and large and (k < n or (k == n and b.access.strides[1] == 1)):
-        # The transposed product reads the same copy as rows. Its vector, the longer one, is more often sparse.
+    if numbers is not None and m == 1 and _shares_a_copy(b):
         form, a, b = Form(dots=True), _padded(a), _flipped(_padded(_flipped(b)))
     elif numbers is not None:
         form, b = Form(padded=True, skips_zeros=large and m == 1 and bool(np.isfinite(numbers).all())), _padded(b)
