@@ -359,6 +359,8 @@ def test_a_part_that_is_hidden_only_near_the_solution_does_not_pass():
     assert ml.sample(problem(torch.detach), GradientDescent(0.5), 1).x == pytest.approx(95)
     with pytest.raises(ValueError, match="gradient disagrees"):
         ml.sample(problem(lambda part: part.item()), GradientDescent(0.5), 1)
+    with pytest.raises(ValueError, match="gradient disagrees"):
+        ml.certify(problem(lambda part: part.item()).replace(stop=ml.stop.never()), GradientDescent(0.5), 2)
 
 
 def test_a_harmless_detach_is_compiled():

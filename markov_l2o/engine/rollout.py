@@ -80,10 +80,12 @@ def rollout(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Outcome
 
 
 def _verify_solutions(kernel: Kernel, batch: Batch, job: Job) -> None:
-    """Where the gradient could miss a part of the loss, no run counts as solved by it until differences agree."""
-    if kernel.transition.trust.doubtful and kernel.problem.rule.uses_gradient:
+    """Where the gradient could miss a part of the loss, differences must agree wherever a rule or an event trusts it."""
+    if kernel.transition.trust.doubtful and (kernel.problem.rule.uses_gradient or kernel.transition.detailed):
+        status = job.ledger["status"]
+        judged = status != Status.DIVERGED.value if kernel.transition.detailed else status == Status.SOLVED.value
         with seeded(0), kernel.transition.context():
-            for run in (job.ledger["status"] == Status.SOLVED.value).nonzero()[:, 0].tolist():
+            for run in judged.nonzero()[:, 0].tolist():
                 theta = kernel.layout.start.theta | trees.take(batch.theta, run)
                 require_true(kernel.transition.oracle(theta), job.ledger["x"][run])
 

@@ -5,6 +5,10 @@ among all that an algorithm can reach. Solvers and the tensors of their α carry
 copied out is recognised by its digits.
 """
 
+import dataclasses
+import functools
+import itertools
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +23,7 @@ from ..utils.reach import Reach
 _NUMBERS_NOTED = 4
 """So many of each learned tensor's numbers are enough to know a copy by."""
 
-_LEARNED_NUMBERS: dict[float, "Seen"] = {}
+_LEARNED_NUMBERS: dict[float, list["Seen"]] = {}
 
 
 @dataclass(frozen=True)
@@ -53,31 +57,29 @@ def marked(alpha: Any, seen: Seen) -> Any:
 
 def note_numbers(learned: Any, seen: Seen) -> None:
     """Know these tensors' numbers again. A short one, such as 0.25, could be anyone's."""
+    instances = dataclasses.replace(seen, seeds=frozenset())  # Seeds would make results depend on what was loaded.
     for leaf in trees.leaves(learned) if seen.instances else ():
-        digits = 6 if leaf.itemsize == 4 else 12
-        long = (
-            x
-            for x in _numbers(leaf)[:1000].tolist()
-            if abs(x - float(f"{x:.{digits - 1}g}")) > 10.0 ** -(digits + 1) * abs(x)
-        )
-        for number, _ in zip(long, range(_NUMBERS_NOTED), strict=False):
-            _LEARNED_NUMBERS[number] = _LEARNED_NUMBERS.get(number, Seen()) | Seen(
-                frozenset(), seen.instances, seen.columns
-            )
+        long = (number for number in _numbers(leaf)[:1000].tolist() if not _is_short(number, leaf.itemsize))
+        for number in itertools.islice(long, _NUMBERS_NOTED):
+            if instances not in (sources := _LEARNED_NUMBERS.setdefault(number, [])):
+                sources.append(instances)
+
+
+def _is_short(number: float, size: int) -> bool:
+    """Whether it has fewer digits than a float of so many bytes holds."""
+    digits = 6 if size == 4 else 12
+    return not abs(number - float(f"{number:.{digits - 1}g}")) > 10.0 ** -(digits + 1) * abs(number)
 
 
 def reached_from(roots: Iterable[Any], ignoring: tuple[type, ...]) -> Seen:
+    """All that the roots hold, have been marked with, or are known by."""
     found: dict[int, Seen] = {}
     known = np.array(list(_LEARNED_NUMBERS))
     for thing in Reach(*roots, ignoring=(Seen, *ignoring), every_attribute=True).objects:
         marks = [vars(thing).get("learned_from") if isinstance(thing, Tensor) else thing]
         if len(known) and isinstance(thing, Tensor | float | np.ndarray | np.floating):
             numbers = _numbers(thing) if isinstance(thing, Tensor) else np.ravel(thing)
-            marks += (
-                map(_LEARNED_NUMBERS.get, known[np.isin(known, numbers)].tolist()) if numbers.dtype.kind == "f" else ()
-            )
+            for number in known[np.isin(known, numbers)].tolist() if numbers.dtype.kind == "f" else ():
+                marks += _LEARNED_NUMBERS[number]
         found |= {id(mark): mark for mark in marks if isinstance(mark, Seen)}
-    total = Seen()
-    for mark in found.values():
-        total |= mark
-    return total
+    return functools.reduce(operator.or_, found.values(), Seen())

@@ -21,4 +21,5 @@ def digest(*things: Any) -> str:
 def settings_digest(*things: Any, ignoring: tuple[type, ...] = ()) -> str:
     """A hash of objects and functions: their classes, code and constants. Containers, which may fill, are left out."""
     reach = Reach(*things, ignoring=(list, set, dict, deque, *ignoring), every_attribute=True)
-    return digest([type(thing).__name__ for thing in things], list(reach.state().values()))
+    names = [getattr(getattr(thing, "func", thing), "__name__", type(thing).__name__) for thing in things]
+    return digest(names, list(reach.state().values()))
