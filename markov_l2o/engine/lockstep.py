@@ -22,6 +22,7 @@ from .transition import Layout
 
 _STEPS_BETWEEN_SYNCS = 16
 _LOOPED_SHARD = 16
+_FEWEST_SHARDS = 4
 
 
 def _looped(function: Function, *batch: Tensor) -> list[Tensor]:
@@ -56,7 +57,11 @@ class Lockstep:
         return [torch.where(running, new[i], leaves[i]) for i in range(len(self._at))] + new[len(self._at) :]
 
     def shard_size(self, n: int, cores: int) -> int:
-        return self.width or _LOOPED_SHARD
+        if not (self.width and self.threaded):
+            return self.width or _LOOPED_SHARD
+        # A job that is smaller than a few batches is still cut up, down to where overhead would take over.
+        shards = max(math.ceil(n / self.width), min(_FEWEST_SHARDS, 6 * n // self.width), 1)
+        return math.ceil(n / shards)
 
     def _size_for(self, count: int, most: int) -> int:
         """Batches come in a few sizes, because each has its own tape. In the smallest, overhead is all the cost."""

@@ -80,7 +80,7 @@ def rollout(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Outcome
 
 
 def _verify_solutions(kernel: Kernel, batch: Batch, job: Job) -> None:
-    """Where the gradient could miss a part of the loss, differences must agree wherever a rule or an event trusts it."""
+    """Where the gradient could miss part of the loss, differences must agree wherever a rule or an event uses it."""
     if kernel.transition.trust.doubtful and (kernel.problem.rule.uses_gradient or kernel.transition.detailed):
         status = job.ledger["status"]
         judged = status != Status.DIVERGED.value if kernel.transition.detailed else status == Status.SOLVED.value

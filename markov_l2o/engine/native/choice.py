@@ -4,8 +4,8 @@ import math
 
 from ..graph import Graph, Value
 
-_LARGEST_CONSTANT = 2**21
-"""Entries of a matrix that fit in a processor's last cache. Beyond it torch gains, by reading them once a batch."""
+_LARGEST_CONSTANT = 2**24
+"""Entries of a matrix. C is still quicker at half as many, but its build copies them and takes seconds."""
 
 _MOST = {
     "convolution": 200_000,  # multiplications; torch has kernels for them, and C makes a product of patches
