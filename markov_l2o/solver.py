@@ -50,6 +50,11 @@ class Solver(Contents):
         return self._kernel.engine
 
     @property
+    def digest(self) -> str:
+        """A hash of the program that `solve` runs."""
+        return self._kernel.digest()
+
+    @property
     def algorithm(self) -> Algorithm:
         """The algorithm that was learned, without its parameters."""
         return self.posterior.inner
@@ -94,10 +99,7 @@ class Solver(Contents):
     def require_unchanged(self) -> None:
         """Raise if the problem or the algorithm now reads other values than it did when the solver was made."""
         self._kernel.reliance.require_unchanged()
-        if (
-            self._kernel.graphs
-            and Kernel(self.problem, self.deployed, detailed=False).digest() != self._kernel.digest()
-        ):
+        if self._kernel.graphs and Kernel(self.problem, self.deployed, detailed=False).digest() != self.digest:
             raise ValueError(
                 "a value that the problem or the algorithm reads has changed since this solver was made, "
                 "while the solver keeps the old one; set it back, or learn again"

@@ -193,6 +193,25 @@ def test_a_solver_keeps_the_values_that_it_was_certified_with(engine, tmp_path):
             use()
 
 
+def test_a_value_that_changes_while_certifying_is_refused():
+    weight = [1.0]
+
+    def change(stage, done):
+        weight[0] = 0.1 if (stage, done) == ("Certifying", 1) else weight[0]
+
+    problem = scalar().replace(loss=lambda x, theta: weight[0] * theta["c"] * x.square().sum() / 2)
+    with pytest.raises(ValueError, match="changed while it was being certified"):
+        ml.learn(problem, GradientDescent(1.0), n_prior=0, n=50, progress=change)
+
+
+def test_noise_from_the_systems_entropy_is_no_change():
+    class Unseeded(Coin):
+        def noise(self, problem, x):
+            return torch.tensor(float(np.random.default_rng().random() < 0.5))
+
+    assert ml.certify(problem := scalar(), fixed_solver(problem, Unseeded()), 20)["solved"].empirical == 1
+
+
 def test_a_solver_keeps_the_noise_that_it_was_certified_with():
     class Biased(Coin):
         chance = torch.tensor(0.1)

@@ -33,6 +33,7 @@ from ..process.blocks import Problems, run_all, theta_size
 from ..solver import Solver
 from ..utils import trees
 from ..utils.digests import digest, settings_digest
+from ..utils.errors import MistakeError
 from ..utils.isolation import derive, plain_torch, seeded
 from ..utils.progress import Report, reporting
 
@@ -165,13 +166,22 @@ def _learn(request: _Request, data: Split, workshop: Workshop) -> Solver:
     deployed, route, tested = deployment(
         deploy if chart.size else Deploy.DRAW, measure, posterior, workshop.next_seed()
     )
-    parts = []
+    # The solver is captured after the runs that certify it, and must be the program that it was before them.
+    parts, before = [], workshop.kernel(problem, deployed, detailed=False).digest()
     for candidate in tested:
         kernel = workshop.kernel(problem, candidate)
         parts.append(inquiry.measure(kernel, data, executor, workshop.progress))
     found = side_by_side(parts) if isinstance(route, FinitePosterior) else parts[0]
     certificate = inquiry.certificate(found, kernel, route, data, seed)
-    return Solver(problem, deployed, certificate, prior, posterior, tuple(fit.history), fit.parameters, workshop.engine)
+    solver = Solver(
+        problem, deployed, certificate, prior, posterior, tuple(fit.history), fit.parameters, workshop.engine
+    )
+    if solver.digest != before:
+        raise MistakeError(
+            "a value that the problem or the algorithm reads changed while it was being certified, so the solver "
+            "would not be the one that was tested; keep such values fixed, and keep no state in the loss"
+        )
+    return solver
 
 
 def _last(problems: Problems, size: int) -> Problems:

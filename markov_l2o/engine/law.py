@@ -109,8 +109,15 @@ class Law:
         mend = "pass recorded instances as theta, or pick" if self.what == "theta" else "draw"
         return MistakeError(f"{self.what} {cause}, so its draws are not independent; {mend} with pyro.sample")
 
+    def is_seeded(self) -> bool:
+        """Whether a seed fixes the draws, as it does unless the program asks the system for entropy."""
+        with seeded(0, self._own_generators):
+            return self.vectorised or not uses_entropy(self.run)
+
     def digest(self) -> str:
         """A hash of a few draws, and of densities at the sites, which show even a small change."""
+        if not self.is_seeded():
+            return digest(list(self.sites))
         with plain_torch():
             values = self.draw_leaves(_TRIAL_DRAWS, 0)
             sites = [site for site in self.sites.values() if hasattr(site["fn"], "log_prob")]

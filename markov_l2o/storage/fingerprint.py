@@ -13,7 +13,6 @@ from torch import Tensor
 from ..engine.draws import GivenNoise
 from ..engine.kernel import Kernel
 from ..engine.law import theta_law
-from ..engine.randomness import uses_entropy
 from ..engine.rollout import Batch
 from ..interface.instances import Theta
 from ..interface.oracle import Oracle
@@ -23,7 +22,6 @@ from ..process.runs import run
 from ..utils import trees
 from ..utils.isolation import seeded
 from ..utils.precision import Promote
-from ..utils.reach import Reach
 
 Tensors = dict[str, Tensor]
 
@@ -60,9 +58,8 @@ def averages(problem: Problem) -> Theta:
 def mean_of_draws(problem: Problem) -> Theta | None:
     """The mean θ over many seeded draws, in which a rare kind of problem shows too, unless no seed fixes them."""
     law = theta_law(problem)
-    with seeded(0, Reach(problem.theta).generators.values() if law else ()):
-        if law is None or (not law.vectorised and uses_entropy(law.run)):
-            return None
+    if law is None or not law.is_seeded():
+        return None
     n = max(min(_DRAWS, _NUMBERS_DRAWN // max(theta_size(problem), 1)), 1) // (1 if law.vectorised else 4) or 1
     return {key: values.double().mean(0) for key, values in law.draw(n, 0).items()}
 
