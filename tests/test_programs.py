@@ -204,6 +204,17 @@ def test_a_value_that_changes_while_certifying_is_refused():
         ml.learn(problem, GradientDescent(1.0), n_prior=0, n=50, progress=change)
 
 
+def test_code_that_runs_as_written_must_not_act_on_its_count_of_calls():
+    calls = []
+
+    def loss(x, theta):
+        calls.append(float(x[0].detach()))
+        return (1.0 if len(calls) < 500 else 0.1) * theta["c"] * x.square().sum() / 2
+
+    with pytest.raises(ValueError, match="keep no state"):
+        ml.certify(scalar().replace(loss=loss), GradientDescent(1.0), 60, claims="solved")
+
+
 def test_noise_from_the_systems_entropy_is_no_change():
     class Unseeded(Coin):
         def noise(self, problem, x):

@@ -12,6 +12,7 @@ from ..interface.instances import Watched
 from ..utils import trees
 from ..utils.errors import MistakeError
 from ..utils.isolation import plain_torch, seeded
+from ..utils.precision import CPU
 from ..utils.reach import Reach, changes
 from .transition import Layout, Transition
 
@@ -23,6 +24,17 @@ def call(part: Any, layout: Layout, transition: Transition, device: torch.device
     if not trees.same((copies, shared), (leaves, transition.shared)):
         raise MistakeError("the state, θ, α or η was changed in place; write `x = x - ...`, not `x -= ...`")
     return results
+
+
+def require_same_start(transition: Transition, layout: Layout) -> None:
+    """Raise if the example now starts differently. The code may count its calls, but must not act on the count."""
+    with seeded(0):
+        now = call(Layout.begin, layout, transition, CPU, *trees.leaves(layout.start))
+    if not trees.same(now, layout.carried, 100 * torch.finfo(transition.problem.dtype).eps ** 0.75):
+        raise MistakeError(
+            "the loss or init no longer gives what it gave for the same input, so runs would not be independent; "
+            "keep no state in them"
+        )
 
 
 def keys_read(transition: Transition, layout: Layout) -> set[str]:

@@ -13,6 +13,7 @@ from ..interface.algorithm import Alpha
 from ..interface.instances import Theta
 from ..utils import trees
 from ..utils.isolation import cores, lock_is_held, plain_torch, seeded
+from .as_written import require_same_start
 from .draws import Draws, Noise
 from .gradients import require_true
 from .job import CURVE_FIELDS, Job
@@ -69,6 +70,8 @@ def rollout(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Outcome
         shards = [range(first, min(first + size, n)) for first in range(0, n, size)]
         # Under the lock, another thread could not draw from users' programs.
         _side_by_side(run, shards, job, min(cores(), len(shards)) if runner.threaded and not lock_is_held() else 1)
+        if kernel.graphs is None:
+            require_same_start(kernel.transition, kernel.layout)
         _verify_solutions(kernel, batch, job)
         kept = {"theta": batch.theta, "x": problem.unflatten(job.ledger["x"])} | _curves(kernel, job)
         if alphas:
