@@ -13,9 +13,9 @@ from torch import Tensor
 from . import bounds
 from .certificates.certificate import Certificate, percent
 from .engine.kernel import Kernel
-from .engine.ledger import Status
 from .engine.rollout import Batch
 from .engine.single import Single
+from .engine.stats import Status
 from .interface import instances
 from .interface.instances import Theta
 from .interface.problem import MAX_STEPS, Problem
@@ -125,7 +125,7 @@ class Solving:
             data, points = trees.apply(lambda leaf: leaf.expand(n, *leaf.shape[1:]), (data, points))
         seeds = _own_seeds(data, seed) if self._is_random else 0
         runs = run(self.kernel, Batch(data, n, seeds, start=points, horizon=horizon), ["x"])
-        caveat, warning = self._caveat(start, horizon, runs.steps, runs.ledger["status"]), None
+        caveat, warning = self._caveat(start, horizon, runs.steps, runs.stats["status"]), None
         if (
             not single
             and caveat is None
@@ -134,7 +134,7 @@ class Solving:
         ):
             warnings.warn(warning, stacklevel=caller_level())
         runs = runs[0] if single else runs
-        return Solution(runs.x, runs.final_loss, runs.steps, runs.ledger["status"], warning, runs.error, caveat)
+        return Solution(runs.x, runs.final_loss, runs.steps, runs.stats["status"], warning, runs.error, caveat)
 
     def _caveat(self, start: Any, horizon: int, steps: Tensor, status: Tensor) -> str | None:
         """A limit that changed no run leaves the runs that were certified."""

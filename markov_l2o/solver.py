@@ -37,7 +37,7 @@ class Solver(Contents):
         object.__setattr__(self, "_kernel", kernel)
         object.__setattr__(self, "_seen", self.deployed.seen())
         if isinstance(self.deployed, Fixed):
-            given = self.posterior.chart.law.constants().keys() - self.posterior.chart.measured.keys()
+            given = self.posterior.space.sampler.constants().keys() - self.posterior.space.calibrated.keys()
             note_numbers({key: value for key, value in self.deployed.alpha.items() if key not in given}, self._seen)
 
     def __reduce__(self) -> Any:

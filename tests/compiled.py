@@ -26,7 +26,7 @@ def engines(function, example):
         job = Job.empty(like, len(batch[0]), 1, (), None)
         for row in range(len(batch[0])):
             native.run(job, range(row, row + 1), [leaf[row : row + 1] for leaf in batch])
-        return list(job.ledger.values())[2:], [job.errors.get(row) for row in range(len(batch[0]))]
+        return list(job.stats.values())[2:], [job.errors.get(row) for row in range(len(batch[0]))]
 
     return (lambda *batch: Batched(graph)(*batch)[2:]), compiled
 

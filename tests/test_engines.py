@@ -75,7 +75,7 @@ def test_the_engines_agree_on_every_built_in_pair(problem, algorithm):
     problem = problem.replace(theta={key: value.nan_to_num(1, math.inf, -math.inf) for key, value in theta.items()})
     ours, theirs = (ml.sample(problem, algorithm, keep=["iterates"], engine=engine) for engine in ("native", "torch"))
     assert ours.diverged[-2:].all()
-    assert all(torch.equal(ours.ledger[name], theirs.ledger[name]) for name in ("status", "steps", "calls"))
+    assert all(torch.equal(ours.stats[name], theirs.stats[name]) for name in ("status", "steps", "calls"))
     # Some of these untuned methods are unstable, and some work in single precision.
     for first, second in zip(*(leaves(runs.iterates) for runs in (ours, theirs)), strict=True):
         scale = second.nan_to_num(0, 0, 0).abs().flatten(1).amax(1).reshape(-1, *[1] * (second.dim() - 1)) + 1
@@ -87,7 +87,7 @@ def test_the_engines_agree_on_whole_runs_with_their_noise_and_events(algorithm):
     problem = ridge(t_max=40, stop=ml.stop.gradient_below(2.0))
     ours, theirs = (ml.sample(problem, algorithm, 200, seed=3, engine=engine) for engine in ("native", "torch"))
     assert ours.solved.any()
-    torch.testing.assert_close((ours.ledger, ours.kept), (theirs.ledger, theirs.kept), rtol=1e-5, atol=1e-7)
+    torch.testing.assert_close((ours.stats, ours.kept), (theirs.stats, theirs.kept), rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize(

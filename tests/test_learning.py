@@ -19,8 +19,8 @@ from torch.distributions import constraints
 from toys import NoisyMomentum, Point, Rate, Simple, ridge, scalar, scalar_steps
 
 import markov_l2o as ml
-from markov_l2o.inference.chart import Chart
 from markov_l2o.inference.evaluation import Evaluator
+from markov_l2o.inference.parameter_space import ParameterSpace
 from markov_l2o.utils.isolation import seeded
 
 RATES = [0.6, 1.0, 1.5, 1.55, 1.6, 2.5]
@@ -70,7 +70,7 @@ def test_svi_reaches_the_gibbs_posterior(objective, log_factor, monkeypatch):
     monkeypatch.setattr(pyro.infer.SVI, "step", lambda svi, n: steps.append(1) or step(svi, n))
     solver = ml.learn(scalar({"c": CURVATURES}), Rate(), n_prior=0, guide=FAMILY, objective=objective)
     factors = torch.stack([log_factor(scalar_steps(CURVATURES, rate)) for rate in RATES])
-    torch.testing.assert_close(solver.posterior.measure.logits, factors.log_softmax(0))
+    torch.testing.assert_close(solver.posterior.distribution.logits, factors.log_softmax(0))
     assert len(steps) == len(solver.history)
     assert solver.history[-1] == pytest.approx(math.log(6) - float(factors.logsumexp(0)))
 
@@ -130,9 +130,9 @@ def test_the_priors_density_in_latent_coordinates_integrates_to_one():
         def prior(self, problem):
             return {"rate": pyro.sample("rate", dist.Uniform(0.0, pyro.sample("limit", dist.Gamma(4.0, 2.0))))}
 
-    chart = Chart(scalar(), Nested())
+    space = ParameterSpace(scalar(), Nested())
     grid = torch.cartesian_prod(torch.arange(-3.0, 3, 0.4), torch.arange(-10.0, 11)).double()
-    assert 0.4 * sum(chart.log_density(z).exp() for z in grid) == pytest.approx(1, abs=1e-3)
+    assert 0.4 * sum(space.log_density(z).exp() for z in grid) == pytest.approx(1, abs=1e-3)
 
 
 def own_guide(problem):
@@ -143,7 +143,7 @@ def own_guide(problem):
 def test_a_users_guide_is_fitted_and_charged_its_exact_ratio():
     prior = dist.Gamma(2.0, 2.0)
     solver = ml.learn(scalar(), Rate(prior), n_prior=0, n=500, guide=own_guide)
-    fitted = pyro.poutine.trace(solver.posterior.measure.program).get_trace().nodes["rate"]["fn"]
+    fitted = pyro.poutine.trace(solver.posterior.distribution.program).get_trace().nodes["rate"]["fn"]
     rate = solver.alpha["rate"]
     assert solver.certificate.about["log_density_ratio"] == pytest.approx(
         float(fitted.log_prob(rate) - prior.log_prob(rate)), abs=1e-4

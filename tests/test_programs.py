@@ -281,7 +281,7 @@ def test_a_result_from_numpy_is_not_frozen():
 
     runs = ml.sample(ridge(loss=loss, t_max=5), GradientDescent(0.1), 4)
     x = runs.x[3].clone().requires_grad_()
-    assert torch.autograd.grad(loss(x, row(runs.theta, 3)), x)[0].norm() == pytest.approx(runs.ledger["residual"][3])
+    assert torch.autograd.grad(loss(x, row(runs.theta, 3)), x)[0].norm() == pytest.approx(runs.stats["residual"][3])
 
 
 def test_problems_solved_one_at_a_time_get_independent_noise_and_alpha():

@@ -80,7 +80,7 @@ def test_stepping_on_without_looking_as_on_a_gpu_changes_nothing(monkeypatch):
 
     expected = runs()
     monkeypatch.setattr(lockstep, "CPU", None)
-    torch.testing.assert_close((runs().ledger, runs().loss), (expected.ledger, expected.loss))
+    torch.testing.assert_close((runs().stats, runs().loss), (expected.stats, expected.loss))
 
 
 @pytest.mark.parametrize("algorithm", [ml.algorithms.QuasiNewton(), ml.algorithms.ProximalSplitting(), NoisyMomentum()])

@@ -14,7 +14,7 @@ import markov_l2o as ml
 from markov_l2o import bounds
 from markov_l2o.algorithms import GradientDescent, Safeguard
 from markov_l2o.certificates.data_split import split
-from markov_l2o.certificates.routes import ContinuousPosterior, OneDraw
+from markov_l2o.certificates.methods import ContinuousPosterior, OneDraw
 from markov_l2o.interface.algorithm import Seen
 
 CURVATURES = torch.rand(300, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 0.9 + 0.1
@@ -37,8 +37,8 @@ def test_nothing_that_must_be_fixed_depends_on_the_certification_problems():
         ml.learn(scalar({"c": c}), Rate()) for c in (CURVATURES, torch.where(in_prior, CURVATURES, CURVATURES / 2))
     )
     assert first.certificate["stopping_time"].empirical != second.certificate["stopping_time"].empirical
-    assert torch.equal(first.prior.measure.loc, second.prior.measure.loc)
-    assert torch.equal(first.prior.measure.scale, second.prior.measure.scale)
+    assert torch.equal(first.prior.distribution.loc, second.prior.distribution.loc)
+    assert torch.equal(first.prior.distribution.scale, second.prior.distribution.scale)
     assert [claim.method for claim in first.certificate.values()] == [
         claim.method for claim in second.certificate.values()
     ]
@@ -215,7 +215,7 @@ def test_the_certificate_is_that_of_the_deployed_alpha_with_its_own_density_rati
     objective = ml.claims.Mean(ml.functionals.stopping_time, ml.claims.Hedged(0.9))
     problem, prior = scalar({"c": CURVATURES}), dist.LogNormal(torch.tensor(-0.5).double(), 0.5)
     solver = ml.learn(problem, Rate(prior), n_prior=0, objective=objective)
-    rate, measure, claim = solver.alpha["rate"], solver.posterior.measure, solver.certificate["stopping_time"]
+    rate, measure, claim = solver.alpha["rate"], solver.posterior.distribution, solver.certificate["stopping_time"]
     ratio = float(dist.LogNormal(measure.loc, measure.scale).log_prob(rate) - prior.log_prob(rate))
     times = solver.solve({"c": CURVATURES}).steps.double()
     assert torch.equal(times, scalar_steps(CURVATURES, rate)) and rate != measure.loc.exp()

@@ -13,8 +13,8 @@ import torch
 
 import markov_l2o as ml
 from markov_l2o.api import certify, learn
-from markov_l2o.certificates import data_split, issuing, questions, routes
-from markov_l2o.engine import draws, dry_run, law, ledger, rollout
+from markov_l2o.certificates import data_split, issuing, methods, questions
+from markov_l2o.engine import draws, dry_run, rollout, sampler, stats
 from markov_l2o.interface.algorithm import Algorithm, Seen
 from markov_l2o.process import blocks, events, functionals
 
@@ -52,7 +52,7 @@ def averaged_over_the_batch(start, *arguments):
 
 
 def cached_laws(monkeypatch):
-    monkeypatch.setattr(blocks, "theta_law", functools.cache(law.theta_law))
+    monkeypatch.setattr(blocks, "theta_sampler", functools.cache(sampler.theta_sampler))
 
 
 def live_alpha(monkeypatch):
@@ -60,7 +60,7 @@ def live_alpha(monkeypatch):
 
 
 def whole_delta(monkeypatch):
-    monkeypatch.setattr(issuing.Inquiry, "share", property(lambda inquiry: inquiry.delta))
+    monkeypatch.setattr(issuing.Certification, "share", property(lambda certification: certification.delta))
 
 
 FAULTS = {
@@ -68,21 +68,23 @@ FAULTS = {
         learn, "split", prior_from_the_test_set
     ),
     "no_two_stages_share_a_problem_whatever_the_seed": wrapping(data_split, "derive", lambda *_: 1),
-    "a_prior_that_is_moved_to_an_earlier_result_meets_new_problems": wrapping(issuing.Inquiry, "digest", lambda *_: ""),
-    "any_edit_gets_new_problems": wrapping(issuing.Inquiry, "digest", lambda *_: ""),
+    "a_prior_that_is_moved_to_an_earlier_result_meets_new_problems": wrapping(
+        issuing.Certification, "digest", lambda *_: ""
+    ),
+    "any_edit_gets_new_problems": wrapping(issuing.Certification, "digest", lambda *_: ""),
     "a_program_that_is_edited_between_calls_is_read_again": cached_laws,
     "instances_that_a_solver_has_seen_cannot_certify_it": wrapping(Algorithm, "seen", lambda *_: Seen()),
     "what_was_seen_travels_with_alpha": wrapping(Algorithm, "seen", lambda *_: Seen()),
     "other_columns_do_not_make_an_instance_new": wrapping(certify, "split", lambda split, *given: split(*given[:-1])),
     "duplicates_neither_tighten_a_bound_nor_hide_a_common_hard_problem": wrapping(
-        routes.Evidence, "readings", lambda readings, *given: readings(*given)[:1]
+        methods.Evidence, "readings", lambda readings, *given: readings(*given)[:1]
     ),
     "a_sorted_file_is_shuffled": wrapping(certify, "split", unshuffled),
     "failed_runs_score_worst_in_every_claim": both(
         wrapping(events.Event, "scaled", lambda _, event, runs: (~event.of(runs)).double()),
         wrapping(functionals.Functional, "scaled", lambda _, functional, runs: 0 * functional.of(runs)),
     ),
-    "nan_never_counts_as_solved": wrapping(ledger, "_observe", solved_if_met),
+    "nan_never_counts_as_solved": wrapping(stats, "_observe", solved_if_met),
     "noise_that_runs_would_share_is_refused": both(
         wrapping(dry_run, "draws_from", lambda _, generators, step: step()),
         wrapping(dry_run.trees, "same", lambda *_: True),
@@ -93,17 +95,19 @@ FAULTS = {
     "a_reduction_in_users_code_cannot_reach_other_runs": wrapping(rollout, "_start", averaged_over_the_batch),
     "claims_share_delta": whole_delta,
     "the_certificate_is_that_of_the_deployed_alpha_with_its_own_density_ratio": wrapping(
-        routes.OneDraw, "upper", lambda upper, route, *given: upper(routes.OneDraw(0.0), *given)
+        methods.OneDraw, "upper", lambda upper, method, *given: upper(methods.OneDraw(0.0), *given)
     ),
     "what_was_certified_cannot_be_changed_afterwards": live_alpha,
     "a_fresh_alpha_for_each_problem_pays_for_its_own_randomness": wrapping(
-        routes.ContinuousPosterior, "upper", lambda _, route, *given: routes.OneDraw(route.kl).upper(*given)
+        methods.ContinuousPosterior, "upper", lambda _, method, *given: methods.OneDraw(method.kl).upper(*given)
     ),
     "n_counts_problems_however_many_runs_each_has": wrapping(
-        routes.FinitePosterior, "upper", lambda upper, route, values, *given: upper(route, np.tile(values, 3), *given)
+        methods.FinitePosterior,
+        "upper",
+        lambda upper, method, values, *given: upper(method, np.tile(values, 3), *given),
     ),
     "bounds_stay_inside_their_ranges": both(
-        wrapping(routes.Evidence, "upper", lambda upper, *given: upper(*given) + 0.1),
+        wrapping(methods.Evidence, "upper", lambda upper, *given: upper(*given) + 0.1),
         lambda monkeypatch: monkeypatch.setattr(questions, "min", lambda first, _: first, raising=False),
     ),
 }
@@ -131,6 +135,6 @@ def test_a_soundness_test_fails_under_its_fault(name, monkeypatch, tmp_path):
 def test_simulated_coverage_holds_for_our_bound_alone(experiment, bound, monkeypatch):
     simulation, repetitions = runpy.run_path(str(Path(__file__).parents[1] / "examples/benchmarks/misses.py")), 45
     if bound != "ours":
-        monkeypatch.setattr(routes.Evidence, "upper", lambda _, values, *rest: float(values.mean()))
+        monkeypatch.setattr(methods.Evidence, "upper", lambda _, values, *rest: float(values.mean()))
     holds = simulation[experiment](repetitions, 0.05) <= simulation["most_allowed"](repetitions, 0.05)
     assert holds == (bound == "ours")

@@ -14,7 +14,7 @@ from .secants import dot
 _RANGE = 1e12
 
 
-class State(NamedTuple):
+class SafeguardState(NamedTuple):
     """`least` is the least log residual so far, and `mark` what it was at the last review of progress.
 
     `rate` is the fallback's next step size, which is 0 before its first step, and `first_rate` was its first.
@@ -53,13 +53,13 @@ class Safeguard(Wrapper):
     def label(self) -> str:
         return f"Safeguard({self.inner.label()})"
 
-    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> SafeguardState:
         observer, zero = oracle.observer(), x.new_zeros(())
         inner = trees.cast(self.inner.init(alpha, oracle, x), x.dtype)
         least, first = _log_error(observer, x), oracle.choose(_finite(observer, inner.x), inner.x, x)
-        return State(first, inner, x, least, least, zero, zero > 0, zero, zero)
+        return SafeguardState(first, inner, x, least, least, zero, zero > 0, zero, zero)
 
-    def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: Any) -> State:
+    def step(self, alpha: Alpha, oracle: Oracle, state: SafeguardState, eta: Any) -> SafeguardState:
         problem, observer, trusted, age = oracle.problem, oracle.observer(), ~state.handed_over, state.age + 1
         stepped, rate, first_rate = _proximal_gradient(oracle.when(state.handed_over), state)
         proposal = trees.cast(self.inner.step(alpha, oracle.when(trusted), state.inner, eta), state.x.dtype)
@@ -70,7 +70,7 @@ class Safeguard(Wrapper):
         least, review = torch.fmin(state.least, _log_error(observer, proposal.x)), age % self.patience == 0
         needed = 0.0 if problem.rule.is_never else problem.rule.log_distance(least)
         too_slow = (state.mark - least) / self.patience * (problem.t_max - age) <= needed
-        return State(
+        return SafeguardState(
             oracle.choose(taken, proposal.x, best),
             trees.apply(lambda new, old: oracle.choose(taken, new, old), proposal, state.inner),
             best,
@@ -91,7 +91,7 @@ def _finite(oracle: Oracle, x: Tensor) -> Tensor:
     return (oracle.loss(x) + x.sum()).abs() < torch.inf
 
 
-def _proximal_gradient(oracle: Oracle, state: State) -> tuple[Tensor, Tensor, Tensor]:
+def _proximal_gradient(oracle: Oracle, state: SafeguardState) -> tuple[Tensor, Tensor, Tensor]:
     x, gradient = state.best, oracle.gradient(state.best)
     guess = ((1 + x.norm()) / gradient.norm()).nan_to_num(1, 1, 1)
     rate, first = torch.where(state.rate > 0, state.rate, guess), torch.where(state.rate > 0, state.first_rate, guess)

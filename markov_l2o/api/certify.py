@@ -9,9 +9,9 @@ from ..certificates.certificate import Certificate
 from ..certificates.comparison import SpeedUp
 from ..certificates.convergence import ConvergenceConditions
 from ..certificates.data_split import split
-from ..certificates.issuing import Claims, Inquiry, as_questions
+from ..certificates.issuing import Certification, Claims, as_questions
+from ..certificates.methods import Fresh
 from ..certificates.questions import Question
-from ..certificates.routes import Fresh
 from ..engine.kernel import Engine, Kernel
 from ..engine.reachable import require_reachable
 from ..interface.algorithm import Algorithm, Deploys, as_algorithm
@@ -51,20 +51,22 @@ def certify(
     if baseline is not None:
         questions["speed_up"] = SpeedUp(as_algorithm(baseline))
         seen |= as_algorithm(baseline).seen()
-    inquiry = Inquiry({name: _with_known_constants(q, algorithm, problem) for name, q in questions.items()}, delta)
-    wants_pilot = callable(problem.theta) and any(question.wants_pilot for question in inquiry.questions.values())
+    certification = Certification(
+        {name: _with_known_constants(q, algorithm, problem) for name, q in questions.items()}, delta
+    )
+    wants_pilot = callable(problem.theta) and any(question.wants_pilot for question in certification.questions.values())
     kernel, purpose = Kernel(problem, fixed, device=device, engine=engine), "certify"
     if callable(problem.theta):
-        purpose += inquiry.digest(
+        purpose += certification.digest(
             kernel, None if baseline is None else Kernel(problem, as_algorithm(baseline)).digest()
         )
     data = split(problem, _PILOT if wants_pilot else 0, n, seed, purpose, seen, kernel.keys_read)
     require_reachable(kernel, data.test.n)
-    pilot = None if data.prior is None else run_all(kernel, data.prior, inquiry.keep, executor)
-    inquiry = inquiry.fixed(kernel, Fresh(), data.n, pilot)
+    pilot = None if data.prior is None else run_all(kernel, data.prior, certification.keep, executor)
+    certification = certification.fixed(kernel, Fresh(), data.n, pilot)
     with reporting(progress) as report:
-        found = inquiry.measure(kernel, data, executor, report)
-    return inquiry.certificate(found, kernel, Fresh(), data, seed)
+        found = certification.measure(kernel, data, executor, report)
+    return certification.certificate(found, kernel, Fresh(), data, seed)
 
 
 def _with_known_constants(question: Question, solver: object, problem: Problem) -> Question:

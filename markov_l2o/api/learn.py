@@ -11,21 +11,21 @@ from pyro.optim import PyroOptim
 from .. import objectives
 from ..algorithms.catalogue import default_menu
 from ..certificates.data_split import Split, split
-from ..certificates.issuing import Askable, Claims, Inquiry, as_objective, as_questions, side_by_side
+from ..certificates.issuing import Askable, Certification, Claims, as_objective, as_questions, side_by_side
+from ..certificates.methods import FinitePosterior, Method, OneDraw
 from ..certificates.questions import Average, Plan
-from ..certificates.routes import FinitePosterior, OneDraw, Route
 from ..engine.kernel import Engine, Kernel
 from ..engine.memory import require_memory
 from ..engine.reachable import require_reachable
 from ..inference import svi
 from ..inference.bound_model import BoundModel
-from ..inference.chart import Chart
 from ..inference.checks import require_used
-from ..inference.deployment import Deploy, deployment, provisional_route
+from ..inference.deployment import Deploy, deployment, provisional_method
+from ..inference.distributions import Drawn, own_prior
 from ..inference.guides import Family, as_family
-from ..inference.measures import Drawn, own_prior
+from ..inference.parameter_space import ParameterSpace
 from ..inference.prior import Menu, Trainer
-from ..inference.workshop import Workshop
+from ..inference.training import Training
 from ..interface import instances
 from ..interface.algorithm import Algorithm, Deploys, as_algorithm
 from ..interface.problem import Problem
@@ -51,9 +51,9 @@ class _Request(NamedTuple):
     optimizer: PyroOptim | None
     trained: bool
     target: Average
-    inquiry: Inquiry
+    certification: Certification
     deploy: Deploy
-    route: Route
+    method: Method
     seed: int
 
 
@@ -92,33 +92,33 @@ def learn(
     if optimizer is not None and not isinstance(optimizer, PyroOptim):
         raise ValueError(f'optimizer must be one of Pyro\'s, such as pyro.optim.Adam({{"lr": 0.1}}), not {optimizer!r}')
     target, questions = objectives.default() if objective is None else as_objective(objective), as_questions(claims)
-    inquiry = Inquiry(questions if objective is None else questions | {target.name: target}, delta)
-    kernel, chart = Kernel(problem, first, device=device, engine=engine), Chart(problem, first)
-    family = as_family(guide, chart)
-    job = inquiry.digest(kernel, target, guide, deploy, len(menu.candidates), _settings(guide, optimizer))
+    certification = Certification(questions if objective is None else questions | {target.name: target}, delta)
+    kernel, space = Kernel(problem, first, device=device, engine=engine), ParameterSpace(problem, first)
+    family = as_family(guide, space)
+    job = certification.digest(kernel, target, guide, deploy, len(menu.candidates), _settings(guide, optimizer))
     n_prior = _default_n_prior(problem, n) if n_prior is None else n_prior
     data = split(problem, n_prior, n, seed, "learn" + job * callable(problem.theta), first.seen(), kernel.keys_read)
     require_memory(_COPIES_IN_LEARNING * (problem.dimension + theta_size(problem)), "learning", "use a smaller problem")
     require_reachable(kernel, data.test.n)
-    require_used(chart, kernel)
-    trained = data.prior is not None and not family.keeps_own_prior(chart)
-    route = provisional_route(deploy, family, chart, trained)
-    inquiry.fixed(kernel, route, data.n, None)
+    require_used(space, kernel)
+    trained = data.prior is not None and not family.keeps_own_prior(space)
+    method = provisional_method(deploy, family, space, trained)
+    certification.fixed(kernel, method, data.n, None)
 
     journal = None
     if checkpoint is not None:
         name = digest(job, data.test.seed, data.test.n, n_prior, sorted(data.used.instances), engine)
         journal = Path(checkpoint, f"learn-{name}.checkpoint")
     with reporting(progress) as report:
-        workshop = Workshop(derive(data.test.seed, "training"), kernel.device, engine, executor, report, journal)
+        training = Training(derive(data.test.seed, "training"), kernel.device, engine, executor, report, journal)
         try:
             solver = _learn(
-                _Request(menu, family, optimizer, trained, target, inquiry, deploy, route, seed), data, workshop
+                _Request(menu, family, optimizer, trained, target, certification, deploy, method, seed), data, training
             )
         except BaseException:
-            workshop.save()
+            training.save()
             raise
-    workshop.finish()
+    training.finish()
     return solver
 
 
@@ -136,45 +136,45 @@ def _default_n_prior(problem: Problem, n: int | None) -> int:
     return min(500, total // 3 if n is None else max(total - n, 0))
 
 
-def _learn(request: _Request, data: Split, workshop: Workshop) -> Solver:
-    menu, family, optimizer, trained, target, inquiry, deploy, route, seed = request
-    problem, executor = data.test.problem, workshop.executor
+def _learn(request: _Request, data: Split, training: Training) -> Solver:
+    menu, family, optimizer, trained, target, certification, deploy, method, seed = request
+    problem, executor = data.test.problem, training.executor
 
     # Everything that the theorems need fixed is settled here, from the prior problems alone.
-    chart, seconds, pilot_size = Chart(problem, menu.candidates[0]), 25.0, _PILOT
-    measure = own_prior(chart)
+    space, seconds, pilot_size = ParameterSpace(problem, menu.candidates[0]), 25.0, _PILOT
+    distribution = own_prior(space)
     if trained and data.prior is not None:
-        trainer = Trainer(data.prior, workshop)
-        chart, measure = trainer.build(menu, data.n)
+        trainer = Trainer(data.prior, training)
+        space, distribution = trainer.build(menu, data.n)
         seconds, pilot_size = 0.12 * trainer.seconds, min(len(trainer.held), _PILOT)
-    if chart.size:
-        with seeded(workshop.next_seed()):
-            measure = family.restricted(chart, measure)
-    prior = Drawn(chart, measure, data.used)
-    kernel, pilot = workshop.kernel(problem, prior), None
+    if space.size:
+        with seeded(training.next_seed()):
+            distribution = family.restricted(space, distribution)
+    prior = Drawn(space, distribution, data.used)
+    kernel, pilot = training.kernel(problem, prior), None
     if data.prior is not None:
-        pilot = run_all(kernel, _last(data.prior, pilot_size), inquiry.keep | set(target.keep), executor)
-    inquiry = inquiry.fixed(kernel, route, data.n, pilot)
-    target = target.fixed(Plan(kernel, OneDraw(0.0), data.n, inquiry.share, pilot))
+        pilot = run_all(kernel, _last(data.prior, pilot_size), certification.keep | set(target.keep), executor)
+    certification = certification.fixed(kernel, method, data.n, pilot)
+    target = target.fixed(Plan(kernel, OneDraw(0.0), data.n, certification.share, pilot))
 
-    fit = svi.Fit(measure, {}, [])
-    if chart.size:
-        fit = svi.fit(BoundModel(kernel, target, data, workshop), measure, family, optimizer, trained, seconds)
-    posterior = Drawn(chart, fit.posterior, data.used)
-    workshop.save()
+    fit = svi.Fit(distribution, {}, [])
+    if space.size:
+        fit = svi.fit(BoundModel(kernel, target, data, training), distribution, family, optimizer, trained, seconds)
+    posterior = Drawn(space, fit.posterior, data.used)
+    training.save()
 
-    deployed, route, tested = deployment(
-        deploy if chart.size else Deploy.DRAW, measure, posterior, workshop.next_seed()
+    deployed, method, tested = deployment(
+        deploy if space.size else Deploy.DRAW, distribution, posterior, training.next_seed()
     )
     # The solver is captured after the runs that certify it, and must be the program that it was before them.
-    parts, before = [], workshop.kernel(problem, deployed, detailed=False).digest()
+    parts, before = [], training.kernel(problem, deployed, detailed=False).digest()
     for candidate in tested:
-        kernel = workshop.kernel(problem, candidate)
-        parts.append(inquiry.measure(kernel, data, executor, workshop.progress))
-    found = side_by_side(parts) if isinstance(route, FinitePosterior) else parts[0]
-    certificate = inquiry.certificate(found, kernel, route, data, seed)
+        kernel = training.kernel(problem, candidate)
+        parts.append(certification.measure(kernel, data, executor, training.progress))
+    found = side_by_side(parts) if isinstance(method, FinitePosterior) else parts[0]
+    certificate = certification.certificate(found, kernel, method, data, seed)
     solver = Solver(
-        problem, deployed, certificate, prior, posterior, tuple(fit.history), fit.parameters, workshop.engine
+        problem, deployed, certificate, prior, posterior, tuple(fit.history), fit.parameters, training.engine
     )
     if solver.digest != before:
         raise MistakeError(

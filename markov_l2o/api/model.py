@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 from ..certificates.data_split import split
 from ..certificates.issuing import Askable, as_objective
+from ..certificates.methods import OneDraw
 from ..certificates.questions import Plan
-from ..certificates.routes import OneDraw
 from ..engine.kernel import Engine, Kernel
 from ..inference.bound_model import BoundModel
-from ..inference.workshop import Workshop
+from ..inference.training import Training
 from ..interface.algorithm import Algorithm, Deploys, as_algorithm
 from ..interface.problem import Problem
 from ..process.model import Model
@@ -44,5 +44,5 @@ def model(
         return Model(kernel, keep)
     data = split(problem, 0, n, seed, "model", kernel.algorithm.seen(), kernel.keys_read)
     target = as_objective(objective).fixed(Plan(kernel, OneDraw(0.0), data.n, _DELTA, None))
-    workshop = Workshop(derive(data.test.seed, "training"), kernel.device, engine, None, lambda stage, done: None)
-    return BoundModel(kernel, target, data, workshop, keep)
+    training = Training(derive(data.test.seed, "training"), kernel.device, engine, None, lambda stage, done: None)
+    return BoundModel(kernel, target, data, training, keep)

@@ -1,1 +1,1 @@
-"""Claims, the δ budget, and the routes from runs to a certificate."""
+"""Claims, the δ budget, and the methods from runs to a certificate."""

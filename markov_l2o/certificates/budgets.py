@@ -13,12 +13,12 @@ from ..bounds.numerics import Array
 from ..engine.memory import require_memory
 from ..process.runs import Runs, Setting
 from .certificate import Claim, outwards, percent
+from .methods import Evidence
 from .questions import Plan, Question
-from .routes import Evidence
 
 
 def _require_one_algorithm(name: str, plan: Plan) -> None:
-    if plan.route.averages:
+    if plan.method.averages:
         raise ValueError(f"{name} cannot be certified for a posterior here; use ml.certify(problem, solver.posterior)")
 
 
@@ -28,7 +28,7 @@ def _require_enough(name: str, p: float, plan: Plan, parts: int = 1) -> None:
         raise ValueError(f"a quantile must lie strictly between 0 and 1, as in 0.99, not {p}")
 
     def suffices(n: int) -> bool:
-        return plan.route.floor(n, plan.delta / parts) <= 1 - p
+        return plan.method.floor(n, plan.delta / parts) <= 1 - p
 
     if not suffices(plan.n):
         needed = bisect.bisect_left(range(2**60), True, lo=plan.n, key=suffices)
@@ -75,7 +75,7 @@ class Quantile(Question):
         if bound == math.inf:
             statement = f"No budget up to {setting.t_max} steps is certified to solve {100 * self.p:.10g}% of problems."
         return Claim(
-            bound, seen, evidence.delta, evidence.route.method(None, True), statement, f"{seen:g}", {"p": self.p}
+            bound, seen, evidence.delta, evidence.method.bound_name(None, True), statement, f"{seen:g}", {"p": self.p}
         )
 
 
@@ -104,9 +104,9 @@ class Band(Question):
         shown = sorted({min(bisect.bisect_left(shares, level), len(steps) - 1) for level in (0.5, 0.9, 1.0)})
         examples = ", ".join(f"{percent(shares[i])} within {steps[i]}" for i in shown)
         statement = f"For all budgets at once, the share solved is at least that of a band, such as {examples} steps."
-        solved, method = evidence.mean(np.isfinite(times)), evidence.route.method(None, True)
+        solved, name = evidence.mean(np.isfinite(times)), evidence.method.bound_name(None, True)
         details = {"steps": steps, "shares": shares}
-        return Claim(shares[-1], solved, evidence.delta, method, statement, f"{percent(solved)} solved", details)
+        return Claim(shares[-1], solved, evidence.delta, name, statement, f"{percent(solved)} solved", details)
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class ErrorQuantile(Question):
             f"At each step, the {setting.quantity} of {100 * self.p:.10g}% of problems is at most a curve: {examples}."
         )
         seen = float(np.quantile(values[-1], self.p, method="inverted_cdf"))
-        method = evidence.route.method(None, True)
+        name = evidence.method.bound_name(None, True)
         return Claim(
-            curve[-1], seen, evidence.delta, method, statement, f"{seen:.2g} at the end", {"p": self.p, "curve": curve}
+            curve[-1], seen, evidence.delta, name, statement, f"{seen:.2g} at the end", {"p": self.p, "curve": curve}
         )

@@ -17,8 +17,8 @@ from ..process.functionals import oracle_calls
 from ..process.runs import Runs, Setting, run
 from ..utils.isolation import derive
 from .certificate import Claim, outwards
+from .methods import Evidence
 from .questions import Plan, Question
-from .routes import Evidence
 
 
 @dataclass(frozen=True)

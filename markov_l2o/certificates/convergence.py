@@ -12,8 +12,8 @@ from ..process import events
 from ..process.events import Event
 from ..process.runs import Runs, Setting
 from .certificate import Claim, outwards
+from .methods import Evidence
 from .questions import Average, Plan, share_claim
-from .routes import Evidence
 from .theorems import Theorem
 
 _SMALL_GRADIENT = 1e-3
@@ -49,7 +49,7 @@ class ConvergenceConditions(Average):
         def seen(field: str, failed_too: bool = False) -> Tensor:
             if plan.pilot is None:
                 return torch.zeros(0)
-            values = plan.pilot.ledger[field].double()
+            values = plan.pilot.stats[field].double()
             return values[(values > 0) & values.isfinite() & (failed_too | ~plan.pilot.failed)]
 
         def constant(given: float | None, field: str, margin: float, default: float) -> float:

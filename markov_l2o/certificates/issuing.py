@@ -13,7 +13,7 @@ import torch
 
 from ..bounds.numerics import Array, confidence_cost
 from ..engine.kernel import Kernel
-from ..engine.law import Law, theta_law
+from ..engine.sampler import Sampler, theta_sampler
 from ..interface import instances
 from ..interface.algorithm import Algorithm
 from ..interface.problem import Problem
@@ -26,8 +26,8 @@ from .budgets import Band
 from .certificate import Certificate
 from .convergence import ConvergenceConditions
 from .data_split import Split
+from .methods import Evidence, Method
 from .questions import Average, Mean, Plan, Question, Share
-from .routes import Evidence, Route
 
 Askable = Question | functionals.Functional | events.Event | str
 Claims = Iterable[Askable] | Mapping[str, Askable] | Askable | None
@@ -87,7 +87,7 @@ class Measurements(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class Certification:
     """Questions that share δ equally."""
 
     questions: dict[str, Question]
@@ -110,45 +110,45 @@ class Inquiry:
 
         It salts the stream of a θ program, so that nothing edited after seeing a result meets that result's problems.
         """
-        law, questions = theta_law(kernel.problem), self.questions.values()
+        sampler, questions = theta_sampler(kernel.problem), self.questions.values()
         asked = settings_digest(*questions, *others, ignoring=(Algorithm, Problem))
-        return digest(kernel.digest(), law and law.digest(), asked, self.delta)
+        return digest(kernel.digest(), sampler and sampler.digest(), asked, self.delta)
 
-    def fixed(self, kernel: Kernel, route: Route, n: int, pilot: Runs | None) -> "Inquiry":
-        plan = Plan(kernel, route, n, self.share, pilot)
-        return Inquiry({name: question.fixed(plan) for name, question in self.questions.items()}, self.delta)
+    def fixed(self, kernel: Kernel, method: Method, n: int, pilot: Runs | None) -> "Certification":
+        plan = Plan(kernel, method, n, self.share, pilot)
+        return Certification({name: question.fixed(plan) for name, question in self.questions.items()}, self.delta)
 
     def measure(self, kernel: Kernel, data: Split, executor: Executor | None, progress: Report) -> Measurements:
         """Run every certification problem once."""
         parts, done = [], 0
         progress("Certifying", 0.0)
         for count, part in map_blocks(
-            partial(self._measure_block, kernel, data.test.law), data.test.blocks(), executor
+            partial(self._measure_block, kernel, data.test.sampler), data.test.blocks(), executor
         ):
             parts.append(part)
             done += count
             progress("Certifying", done / data.test.n)
         return _merged(parts, partial(np.concatenate, axis=-1))
 
-    def _measure_block(self, kernel: Kernel, law: Law | None, block: Block) -> tuple[int, Measurements]:
-        runs = run_block(kernel, law, self.keep, block)
+    def _measure_block(self, kernel: Kernel, sampler: Sampler | None, block: Block) -> tuple[int, Measurements]:
+        runs = run_block(kernel, sampler, self.keep, block)
         values = {name: question.measure(runs, block.seed).numpy() for name, question in self.questions.items()}
-        least = float(torch.where(runs.diverged, math.inf, runs.ledger["residual"].nan_to_num(math.inf)).min())
+        least = float(torch.where(runs.diverged, math.inf, runs.stats["residual"].nan_to_num(math.inf)).min())
         return block.n, Measurements(values, int(runs.solved.sum()), least, runs.error)
 
-    def certificate(self, found: Measurements, kernel: Kernel, route: Route, data: Split, seed: int) -> Certificate:
-        evidence, problem, setting = Evidence(route, self.share, data.distinct), data.test.problem, Setting.of(kernel)
+    def certificate(self, found: Measurements, kernel: Kernel, method: Method, data: Split, seed: int) -> Certificate:
+        evidence, problem, setting = Evidence(method, self.share, data.distinct), data.test.problem, Setting.of(kernel)
         claims = {
             name: question.answer(found.values[name], setting, evidence) for name, question in self.questions.items()
         }
-        record = route.record()
+        record = method.record()
         about = _about(problem) | {"algorithm": setting.algorithm, "n_prior": data.prior.n if data.prior else 0}
         about["engine"] = kernel.engine
         notes = _notes(found, problem, data)
         for note in notes:
             warnings.warn(note, stacklevel=4)
-        method = record.pop("method")
-        return Certificate(claims, float(self.delta), data.n, method, about | record | {"seed": int(seed)}, notes)
+        name = record.pop("method")
+        return Certificate(claims, float(self.delta), data.n, name, about | record | {"seed": int(seed)}, notes)
 
 
 def side_by_side(parts: Sequence[Measurements]) -> Measurements:

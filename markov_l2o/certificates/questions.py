@@ -15,7 +15,7 @@ from ..process.events import Event
 from ..process.functionals import Functional
 from ..process.runs import Runs, Setting
 from .certificate import Claim, outwards, percent
-from .routes import Evidence, Route
+from .methods import Evidence, Method
 from .theorems import Theorem
 
 
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
     """What is known before the certification problems are seen. `pilot` holds runs on other problems, if any."""
 
     kernel: Kernel
-    route: Route
+    method: Method
     n: int
     delta: float
     pilot: Runs | None
@@ -74,7 +74,7 @@ class Average(Question):
         return 1.0
 
     def fixed(self, plan: Plan) -> Self:
-        theorem = self.theorem or plan.route.default_theorem
+        theorem = self.theorem or plan.method.default_theorem
         span = self.span(plan.setting)
         if theorem is None:
             return self
@@ -94,7 +94,7 @@ _MEANS = {
 
 @dataclass(frozen=True)
 class Mean(Average):
-    """How large can the mean of a functional be? `theorem` replaces the route's own bound."""
+    """How large can the mean of a functional be? `theorem` replaces the method's own bound."""
 
     functional: Functional
     theorem: Theorem | None = None
@@ -125,8 +125,8 @@ class Mean(Average):
         )
         wording = general if self.keep else _MEANS.get(self.name, general)
         statement = wording.format(name=self.name, bound=outwards(bound, upper=True), high=high, s=setting)
-        method = evidence.route.method(self.theorem, False)
-        return Claim(bound, mean, evidence.delta, method, statement, f"{mean:.4g}", {"range": [low, high]})
+        name = evidence.method.bound_name(self.theorem, False)
+        return Claim(bound, mean, evidence.delta, name, statement, f"{mean:.4g}", {"range": [low, high]})
 
 
 @dataclass(frozen=True)
@@ -156,5 +156,5 @@ class Share(Average):
 
 def share_claim(outside: Array, theorem: Theorem | None, evidence: Evidence, does: str) -> Claim:
     bound = max(math.nextafter(1 - evidence.upper(outside, theorem, True), 0), 0.0)
-    share, method = 1 - evidence.mean(outside), evidence.route.method(theorem, True)
-    return Claim(bound, share, evidence.delta, method, f"At least {percent(bound)} of problems {does}.", percent(share))
+    share, name = 1 - evidence.mean(outside), evidence.method.bound_name(theorem, True)
+    return Claim(bound, share, evidence.delta, name, f"At least {percent(bound)} of problems {does}.", percent(share))

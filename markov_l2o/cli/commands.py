@@ -16,7 +16,7 @@ import markov_l2o as ml
 
 from ..certificates.certificate import printable
 from ..engine.kernel import Kernel
-from ..inference.workshop import checkpoints_kept
+from ..inference.training import checkpoints_kept
 from ..interface import instances
 from ..interface.algorithm import as_algorithm
 from ..problems.catalogue import CATALOGUE

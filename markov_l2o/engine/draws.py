@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..utils import trees
 from ..utils.isolation import derive
-from .law import Law
+from .sampler import Sampler
 
 Numbers = NDArray[np.int64]
 
@@ -38,20 +38,20 @@ class GivenNoise:
 
 @dataclass(frozen=True, eq=False)
 class Draws:
-    """Draws from `law` for n runs. With one seed, neighbouring runs are drawn together; with n, each has its own."""
+    """Draws from `sampler` for n runs. With one seed, neighbouring runs are drawn together; with n, each has its own."""
 
-    law: Law
+    sampler: Sampler
     n: int
     seeds: int | Sequence[int]
     t_max: int = 1
 
     @property
     def size(self) -> int:
-        return sum(leaf.numel() for leaf in trees.leaves(self.law.example))
+        return sum(leaf.numel() for leaf in trees.leaves(self.sampler.example))
 
     @property
     def _most(self) -> int:
-        return max(min(_DRAWS_AT_ONCE, _NUMBERS_AT_ONCE // max(self.size, 1)), 1) if self.law.vectorised else 16
+        return max(min(_DRAWS_AT_ONCE, _NUMBERS_AT_ONCE // max(self.size, 1)), 1) if self.sampler.vectorised else 16
 
     def stretch(self, runs: Numbers, taken: int) -> tuple[int, Sequence[Tensor]]:
         """Stretches double in length, so that a run uses at least half of what is drawn for it."""
@@ -62,7 +62,7 @@ class Draws:
         for group, members in zip(groups.tolist(), np.split(runs % together, starts[1:]), strict=True):
             count = min(together, self.n - group * together)
             seed = (self.seeds, group) if isinstance(self.seeds, int) else self.seeds[group]
-            leaves = self.law.draw_leaves(count * length, derive(self.law.what, seed, taken))
+            leaves = self.sampler.draw_leaves(count * length, derive(self.sampler.what, seed, taken))
             leaves = [leaf.reshape(count, length, *leaf.shape[1:]) for leaf in leaves]
             parts.append(leaves if len(members) == count else [leaf[members] for leaf in leaves])
         return length, [torch.cat(column) for column in zip(*parts, strict=True)]

@@ -12,14 +12,14 @@ from .draws import Noise
 from .memory import require_memory
 
 CURVE_FIELDS = {"loss": "loss", "residual": "residual", "iterates": "x"}
-"""The field of the ledger that each curve follows."""
+"""The field of the stats that each curve follows."""
 
 
 @dataclass
 class Job:
-    """`ledger` has a row for each run. `curves`, by field, have a row for each step and a column for each run."""
+    """`stats` has a row for each run. `curves`, by field, have a row for each step and a column for each run."""
 
-    ledger: dict[str, Tensor]
+    stats: dict[str, Tensor]
     curves: dict[str, Tensor]
     noise: Noise | None
     errors: dict[int, str] = field(default_factory=dict)
@@ -29,14 +29,14 @@ class Job:
     def empty(
         cls, example: dict[str, Tensor], n: int, horizon: int, keep: Collection[str], noise: Noise | None
     ) -> "Job":
-        ledger = {name: torch.empty(n, *like.shape, dtype=like.dtype) for name, like in example.items()}
+        stats = {name: torch.empty(n, *like.shape, dtype=like.dtype) for name, like in example.items()}
         curves = {}
         for name, source in CURVE_FIELDS.items():
             if name in keep:  # Rows that no run reaches are never touched, and so take no memory.
-                shape = horizon + 1, *ledger[source].shape
+                shape = horizon + 1, *stats[source].shape
                 require_memory(math.prod(shape), f"keeping {name} for {horizon:,} steps", "keep less, as in keep=()")
-                curves[source] = torch.empty(shape, dtype=ledger[source].dtype)
-        return cls(ledger, curves, noise)
+                curves[source] = torch.empty(shape, dtype=stats[source].dtype)
+        return cls(stats, curves, noise)
 
 
 class Runner(Protocol):

@@ -22,13 +22,13 @@ from .counting import call_limit
 from .dry_run import dry_run
 from .graph import Graph
 from .job import Runner
-from .law import Law
 from .lockstep import Lockstep
 from .memory import require_memory
 from .native.arrays import Unsupported
 from .native.choice import torch_is_quicker
 from .native.program import Program, lower
 from .native.runner import Native
+from .sampler import Sampler
 from .transition import Layout, Transition
 
 Engine = Literal["native", "torch"]
@@ -95,8 +95,8 @@ class Kernel:
         size = problem.dimension + sum(value.numel() for value in problem.examples[0].values())
         require_memory(_COPIES_IN_A_RUN * size, f"a run on {size:,} numbers of x and θ", "use a smaller problem")
         shape = torch.zeros(problem.dimension, dtype=problem.dtype)
-        self.alpha = Law(partial(algorithm.prior, problem), "prior", problem.dtype)
-        self.noise = Law(partial(algorithm.noise, problem, shape), "noise", problem.dtype)
+        self.alpha = Sampler(partial(algorithm.prior, problem), "prior", problem.dtype)
+        self.noise = Sampler(partial(algorithm.noise, problem, shape), "noise", problem.dtype)
         if not isinstance(self.alpha.example, dict):
             raise MistakeError('prior must return a dict, as in {"rate": pyro.sample("rate", ...)}')
         shared = self.alpha.constants()
@@ -106,7 +106,7 @@ class Kernel:
         self.graphs, self.obstacle = _captured(self.transition, self.layout)
         self.keys_read = tuple(filter(self._keys_read().__contains__, self.layout.start.theta))
         """The entries of θ that a run looks at."""
-        reaches = [law.reach for law in (self.alpha, self.noise) if not law.vectorised]
+        reaches = [sampler.reach for sampler in (self.alpha, self.noise) if not sampler.vectorised]
         self.reliance = Reliance(reaches if self.graphs else [*reaches, self.transition.reach], self._keys_read)
         self.call_limit = call_limit(self.transition, self.layout, self.graphs is not None) if detailed else None
         """The most oracle calls that a run can make, unless Python's control flow decides their number."""
@@ -146,7 +146,7 @@ class Kernel:
         if self.graphs is None:
             raise Unsupported(self.obstacle)
         with LOCK:
-            return lower(*self.graphs, len(self.layout.ledger), self.layout.shared_inputs)
+            return lower(*self.graphs, len(self.layout.stats), self.layout.shared_inputs)
 
     @property
     def engine(self) -> Engine:
@@ -162,7 +162,7 @@ class Kernel:
         suits = self.device == CPU and self.graphs is not None and not torch_is_quicker(self.graphs.step)
         if self.forced == "native" or (self.forced is None and suits):
             try:
-                return Native(self.program(), list(self.layout.ledger))
+                return Native(self.program(), list(self.layout.stats))
             except Unsupported as error:
                 if self.forced:
                     raise ValueError(f"the native engine cannot run {self.algorithm.label()}: {error}") from error

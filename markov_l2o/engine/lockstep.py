@@ -16,7 +16,7 @@ from ..utils.precision import CPU
 from .capture import Function
 from .graph import Graph
 from .job import Job
-from .ledger import Status
+from .stats import Status
 from .tape import Batched
 from .transition import Layout
 
@@ -38,7 +38,7 @@ class Lockstep:
         self, begin: Function, step: Function, layout: Layout, device: torch.device, width: int | None
     ) -> None:
         self.layout, self.device, self.width, self.threaded = layout, device, width, bool(width) and device == CPU
-        self._at = {name: position for position, name in enumerate(layout.ledger)}
+        self._at = {name: position for position, name in enumerate(layout.stats)}
         self._wrapped_step = step
         self.begin: Function = Batched(begin) if width else partial(_looped, begin)
         self.step: Function = Batched(self._step_unless_finished) if width else partial(_looped, step)
@@ -52,7 +52,7 @@ class Lockstep:
         return None
 
     def _step_unless_finished(self, *leaves: Tensor) -> list[Tensor]:
-        """A finished run may stay in the batch for a while, but its ledger no longer changes."""
+        """A finished run may stay in the batch for a while, but its stats no longer change."""
         new, running = list(self._wrapped_step(*leaves)), leaves[self._at["status"]] == Status.RUNNING.value
         return [torch.where(running, new[i], leaves[i]) for i in range(len(self._at))] + new[len(self._at) :]
 
@@ -84,7 +84,7 @@ class Lockstep:
                 size = self._size_for(count := int(running.sum()), len(ids))
                 if not count or size < len(ids) or raised or job.cancelled:
                     for name, position in self._at.items():
-                        job.ledger[name][ids] = carried[position].cpu()
+                        job.stats[name][ids] = carried[position].cpu()
                     if not count or job.cancelled:
                         return
                     kept = running.nonzero()[:, 0][torch.arange(size) % count]  # Copies of a run fill the batch.

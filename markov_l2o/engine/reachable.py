@@ -8,8 +8,8 @@ import torch
 from ..utils import trees
 from ..utils.isolation import cores
 from .kernel import Kernel
-from .ledger import Status
 from .rollout import Batch, rollout
+from .stats import Status
 
 _LONG = 50_000
 """Below this step limit, the runs themselves show soon enough that they time out."""
@@ -29,10 +29,10 @@ def require_reachable(kernel: Kernel, n: int) -> None:
     theta, horizon, errors, _ = trees.stack(problem.examples), _FIRST_HORIZON, [], kernel.runner
     while True:
         began = time.monotonic()
-        ledger = rollout(kernel, Batch(theta, count, horizon=horizon)).ledger
-        seconds, going = time.monotonic() - began, ledger["status"] == Status.TIMED_OUT.value
-        errors.append(rule.log_error(ledger["residual"].double()))
-        if (ledger["status"] == Status.SOLVED.value).any() or not going.any():
+        stats = rollout(kernel, Batch(theta, count, horizon=horizon)).stats
+        seconds, going = time.monotonic() - began, stats["status"] == Status.TIMED_OUT.value
+        errors.append(rule.log_error(stats["residual"].double()))
+        if (stats["status"] == Status.SOLVED.value).any() or not going.any():
             return
         if len(errors) > 2 and (horizon == problem.t_max or seconds * _GROWTH > _TRIAL_SECONDS):
             break
@@ -45,7 +45,7 @@ def require_reachable(kernel: Kernel, n: int) -> None:
     on_course = going & (later > 0) & (to_come >= rule.log_distance(errors[-1]))
     expected = seconds * problem.t_max / horizon * n / count * min(count, cores()) / cores()
     if expected > _PATIENCE_SECONDS and 2 * on_course.sum() <= going.sum():
-        least = float(torch.where(going, ledger["residual"], torch.inf).min())
+        least = float(torch.where(going, stats["residual"], torch.inf).min())
         raise ValueError(
             f"no run met the stopping rule ({rule}) within {horizon:,} steps, or is on course to: the least "
             f"{rule.quantity} was {least:.3g}. Taking {n:,} runs to t_max = {problem.t_max:,} would need about "

@@ -18,7 +18,7 @@ from .draws import Draws, Noise
 from .gradients import require_true
 from .job import CURVE_FIELDS, Job
 from .kernel import Kernel
-from .ledger import Ledger, Status
+from .stats import Stats, Status
 from .transition import Start
 
 _LARGEST_FREED = 31 * 2**20
@@ -44,7 +44,7 @@ class Batch:
 class Outcome(NamedTuple):
     """`kept` holds what was asked for, and `error` the exception of the first run that raised one."""
 
-    ledger: Ledger
+    stats: Stats
     kept: dict[str, Any]
     error: str | None
 
@@ -66,31 +66,31 @@ def rollout(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Outcome
     with plain_torch():
         problem.check(batch.theta)
         torch.empty(_LARGEST_FREED, dtype=torch.uint8)
-        job, size = Job.empty(kernel.layout.ledger, n, horizon, keep, noise), runner.shard_size(n, cores())
+        job, size = Job.empty(kernel.layout.stats, n, horizon, keep, noise), runner.shard_size(n, cores())
         shards = [range(first, min(first + size, n)) for first in range(0, n, size)]
         # Under the lock, another thread could not draw from users' programs.
         _side_by_side(run, shards, job, min(cores(), len(shards)) if runner.threaded and not lock_is_held() else 1)
         if kernel.graphs is None:
             require_same_start(kernel.transition, kernel.layout)
         _verify_solutions(kernel, batch, job)
-        kept = {"theta": batch.theta, "x": problem.unflatten(job.ledger["x"])} | _curves(kernel, job)
+        kept = {"theta": batch.theta, "x": problem.unflatten(job.stats["x"])} | _curves(kernel, job)
         if alphas:
             kept["alpha"] = trees.concatenate([alphas[first] for first in sorted(alphas)])
-    ledger = {name: value for name, value in job.ledger.items() if name not in ("x", "horizon")}
+    stats = {name: value for name, value in job.stats.items() if name not in ("x", "horizon")}
     return Outcome(
-        ledger, {name: kept[name] for name in kept if name in keep}, job.errors.get(min(job.errors, default=0))
+        stats, {name: kept[name] for name in kept if name in keep}, job.errors.get(min(job.errors, default=0))
     )
 
 
 def _verify_solutions(kernel: Kernel, batch: Batch, job: Job) -> None:
     """Where the gradient could miss part of the loss, differences must agree wherever a rule or an event uses it."""
     if kernel.transition.trust.doubtful and (kernel.problem.rule.uses_gradient or kernel.transition.detailed):
-        status = job.ledger["status"]
+        status = job.stats["status"]
         judged = status != Status.DIVERGED.value if kernel.transition.detailed else status == Status.SOLVED.value
         with seeded(0), kernel.transition.context():
             for run in judged.nonzero()[:, 0].tolist():
                 theta = kernel.layout.start.theta | trees.take(batch.theta, run)
-                require_true(kernel.transition.oracle(theta), job.ledger["x"][run])
+                require_true(kernel.transition.oracle(theta), job.stats["x"][run])
 
 
 def _start(kernel: Kernel, batch: Batch, runs: range, horizon: int) -> Start:
@@ -135,10 +135,10 @@ def _side_by_side(run: Callable[[range], None], shards: Sequence[range], job: Jo
 
 def _curves(kernel: Kernel, job: Job) -> dict[str, Any]:
     """Each run holds its last value after its stop."""
-    curves, steps = {}, job.ledger["steps"]
+    curves, steps = {}, job.stats["steps"]
     for name, source in CURVE_FIELDS.items():
         if source in job.curves:
-            last, length = job.ledger[source][:, None], int(steps.max()) + 1
+            last, length = job.stats[source][:, None], int(steps.max()) + 1
             stopped = (torch.arange(length) >= steps[:, None]).reshape(len(steps), length, *[1] * (last.dim() - 2))
             curve = torch.where(stopped, last, job.curves[source][:length].transpose(0, 1))
             curves[name] = kernel.problem.unflatten(curve) if name == "iterates" else curve

@@ -11,8 +11,8 @@ from ..utils import trees
 from ..utils.isolation import plain_torch
 from .job import Job
 from .kernel import Kernel
-from .ledger import Status
 from .native.runner import Native
+from .stats import Status
 
 _DIVERGED = Status.DIVERGED.value
 
@@ -43,15 +43,15 @@ class Single:
         reals = torch.zeros(sum(leaf.numel() for leaf in leaves if leaf.is_floating_point()), dtype=self._problem.dtype)
         parts = iter(reals.split([leaf.numel() for leaf in leaves if leaf.is_floating_point()]))
         leaves = [next(parts).view(leaf.shape) if leaf.is_floating_point() else leaf.clone() for leaf in leaves]
-        wanted = {name: kernel.layout.ledger[name] for name in ("x", "loss", "steps", "status")}
-        ledger = Job.empty(wanted, 1, 1, (), None).ledger
-        self._task = native.task(range(1), [leaf[None] for leaf in leaves], ledger, {})
+        wanted = {name: kernel.layout.stats[name] for name in ("x", "loss", "steps", "status")}
+        stats = Job.empty(wanted, 1, 1, (), None).stats
+        self._task = native.task(range(1), [leaf[None] for leaf in leaves], stats, {})
 
         self._reals, self._start = reals.numpy(), trees.unflatten([leaf.numpy() for leaf in leaves], spec)
         self._theta = [(key, self._start.theta[key]) for key in kernel.keys_read or example.theta]
         self._point = trees.apply(Tensor.numpy, self._problem.unflatten(torch.from_numpy(self._start.x)))
-        self._x = trees.apply(Tensor.numpy, self._problem.unflatten(ledger["x"][0]))
-        self._loss, self._steps, self._status = (ledger[name][0].numpy() for name in ("loss", "steps", "status"))
+        self._x = trees.apply(Tensor.numpy, self._problem.unflatten(stats["x"][0]))
+        self._loss, self._steps, self._status = (stats[name][0].numpy() for name in ("loss", "steps", "status"))
 
     def solve(self, theta: dict[str, Any], start: Any, horizon: int) -> tuple[Any, Tensor, Tensor, Tensor] | None:
         """x, the loss, the steps and the status. None if the input is not plain or the run failed, to be explained."""

@@ -38,7 +38,7 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
-class _Recorder(Mode):
+class _TapeRecorder(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[Operation] = []
@@ -72,7 +72,7 @@ def record(function: Function, inputs: Sequence[Tensor]) -> Function | None:
     """A tape of `function`, unless it draws random numbers, reads a number or changes an input."""
     # Inputs that happen to share memory in this call need not do so in the next, and so each gets its own.
     inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor) for tensor in inputs]
-    with _Recorder() as recorder:
+    with _TapeRecorder() as recorder:
         outputs = function(*inputs)
     return _Compiler(recorder.operations, inputs).tape(outputs)
 

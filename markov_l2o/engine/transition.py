@@ -1,4 +1,4 @@
-"""The start and one step of one run: the algorithm, the oracle and the ledger together."""
+"""The start and one step of one run: the algorithm, the oracle and the stats together."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,7 +17,7 @@ from ..utils.errors import MistakeError
 from ..utils.precision import CPU, Promote
 from ..utils.reach import Reach
 from .gradients import Trust
-from .ledger import Ledger, open_ledger, update_ledger
+from .stats import Stats, initial_stats, updated_stats
 
 
 class Start(NamedTuple):
@@ -43,7 +43,7 @@ class Start(NamedTuple):
 class Carry(NamedTuple):
     """All that one run takes from step to step. `memory` is what the oracle knows at points held in the state."""
 
-    ledger: Ledger
+    stats: Stats
     state: Any
     memory: dict[int, dict[str, Tensor]]
     theta: Theta
@@ -86,8 +86,8 @@ class Transition:
         x = torch.where(warm, x, self.problem.initial_point(theta))
         state = self._checked(self.algorithm.init(self.shared | alpha, self._counting(oracle), x), "init")
         memory = self._remember(oracle, state)
-        ledger = open_ledger(oracle.observer(), state.x, horizon, self.detailed)
-        return Carry(ledger, state, memory, theta, alpha), oracle
+        stats = initial_stats(oracle.observer(), state.x, horizon, self.detailed)
+        return Carry(stats, state, memory, theta, alpha), oracle
 
     def advance(self, carry: Carry, eta: Any) -> tuple[Carry, Oracle]:
         oracle = self.oracle(carry.theta)
@@ -104,8 +104,8 @@ class Transition:
                 f"init made the state {_form(carry.state)} but step made {_form(state)}; make them agree"
             )
         memory = self._remember(oracle, state)
-        ledger = update_ledger(carry.ledger, oracle.observer(), state.x)
-        return carry._replace(ledger=ledger, state=state, memory=memory), oracle
+        stats = updated_stats(carry.stats, oracle.observer(), state.x)
+        return carry._replace(stats=stats, state=state, memory=memory), oracle
 
     def _counting(self, oracle: Oracle) -> Oracle:
         return oracle if self.detailed else oracle.observer()
@@ -136,7 +136,7 @@ def _form(state: Any) -> dict[str, list[tuple[torch.dtype, tuple[int, ...]]]]:
 class Layout:
     """An example of what a run is given and carries, which says how engines see it: as flat lists of tensors.
 
-    `begin` maps the leaves of a `Start` to the `carried` leaves, the ledger's first. `step` maps those, the last
+    `begin` maps the leaves of a `Start` to the `carried` leaves, the stats first. `step` maps those, the last
     `shared_inputs` leaves of the start (θ and α) and the leaves of η to the next carried leaves.
     """
 
@@ -145,8 +145,8 @@ class Layout:
     eta: Any
 
     @property
-    def ledger(self) -> Ledger:
-        return self.carry.ledger
+    def stats(self) -> Stats:
+        return self.carry.stats
 
     @property
     def carried(self) -> list[Tensor]:

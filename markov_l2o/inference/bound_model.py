@@ -23,13 +23,13 @@ from ..interface.problem import Problem
 from ..interface.seen import Seen
 from ..process.model import ALPHA, Model
 from ..process.runs import Runs
-from .chart import Chart
+from .distributions import Drawn
 from .evaluation import Evaluator
-from .measures import Drawn
+from .parameter_space import ParameterSpace
 from .pathwise import UNROLL, Pool, can_differentiate
 from .prior import SMALL_TOTAL
 from .search import utilities
-from .workshop import Tensors, Workshop
+from .training import Tensors, Training
 
 _MOST_WARM_UPS = 80
 _FLAT = 0.9
@@ -46,12 +46,12 @@ class BoundModel(Model):
     """
 
     def __init__(
-        self, kernel: Kernel, objective: Average, data: Split, workshop: Workshop, keep: Collection[str] = ()
+        self, kernel: Kernel, objective: Average, data: Split, training: Training, keep: Collection[str] = ()
     ) -> None:
         super().__init__(kernel, {*keep, *objective.keep}, data.test.data)
-        self.objective, self.data, self.workshop = objective, data, workshop
+        self.objective, self.data, self.training = objective, data, training
         self.warm_ups_left, self.is_warming_up = _MOST_WARM_UPS, False
-        self._generator = workshop.generator()
+        self._generator = training.generator()
         self._exact: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, n: int = 1) -> Runs:
@@ -67,19 +67,19 @@ class BoundModel(Model):
         return Guided(self.kernel.algorithm, guide, parameters, self.data.used)
 
     @cached_property
-    def chart(self) -> Chart:
+    def space(self) -> ParameterSpace:
         algorithm = self.kernel.algorithm
-        return algorithm.chart if isinstance(algorithm, Drawn) else Chart(self.kernel.problem, algorithm)
+        return algorithm.space if isinstance(algorithm, Drawn) else ParameterSpace(self.kernel.problem, algorithm)
 
     @cached_property
     def evaluate(self) -> Evaluator:
         detailed = self.objective.name not in ("stopping_time", "solved")
-        return Evaluator(self.chart, self.data.test.affordable_head()[0], self.workshop, detailed)
+        return Evaluator(self.space, self.data.test.affordable_head()[0], self.training, detailed)
 
     @cached_property
     def suits_pathwise_gradients(self) -> bool:
         """Score functions are too noisy for a large α."""
-        return self.chart.size > SMALL_TOTAL and can_differentiate(self.evaluate.kernel)
+        return self.space.size > SMALL_TOTAL and can_differentiate(self.evaluate.kernel)
 
     @property
     def _rows(self) -> Tensor:
@@ -88,9 +88,9 @@ class BoundModel(Model):
     def latents(self, values: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """For particles along the first axis of each of α's sites, their coordinates and their prior log density."""
         if isinstance(algorithm := self.kernel.algorithm, Drawn):
-            return values["latent"], algorithm.measure.log_prob(values["latent"])
+            return values["latent"], algorithm.distribution.log_prob(values["latent"])
         particles = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
-        return torch.stack([*map(self.chart.encode, particles)]), torch.stack([*map(self.chart.log_prob, particles)])
+        return torch.stack([*map(self.space.encode, particles)]), torch.stack([*map(self.space.log_prob, particles)])
 
     def _log_factor(self, values: Tensor) -> Tensor:
         """The factor of N problems, from the values of some along the last axis."""

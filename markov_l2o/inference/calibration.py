@@ -14,7 +14,7 @@ from ..process.runs import Runs
 from ..utils import trees
 from ..utils.isolation import one_thread, seeded
 from ..utils.precision import Promote
-from .workshop import Tensors, Workshop
+from .training import Tensors, Training
 
 _NUMBERS_AT_ONCE = 2**18
 
@@ -23,18 +23,18 @@ def flat_x(runs: Runs) -> Tensors:
     return {"x": torch.cat([part.reshape(len(runs), -1) for part in trees.leaves(runs.x)], 1)}
 
 
-def calibrate(problem: Problem, algorithm: Algorithm, theta: Theta, ends: Tensor, workshop: Workshop) -> Alpha:
+def calibrate(problem: Problem, algorithm: Algorithm, theta: Theta, ends: Tensor, training: Training) -> Alpha:
     """The entries of α that `algorithm` measures on the problems `theta`, where its runs stopped at `ends`."""
 
     def work() -> Tensors:
-        with seeded(workshop.next_seed()), one_thread(), torch.no_grad():
+        with seeded(training.next_seed()), one_thread(), torch.no_grad():
             with Promote(problem.dtype):
                 starts = torch.stack([problem.initial_point(trees.take(theta, i)) for i in range(len(ends))])
             finite = torch.where(ends.isfinite().all(1, keepdim=True), ends, starts)
-            measured = algorithm.calibrate(problem, Examples(starts, finite, partial(_gradients, problem, theta)))
-        return trees.cast(measured, problem.dtype)
+            calibrated = algorithm.calibrate(problem, Examples(starts, finite, partial(_gradients, problem, theta)))
+        return trees.cast(calibrated, problem.dtype)
 
-    return dict(sorted(workshop.once(work).items()))
+    return dict(sorted(training.once(work).items()))
 
 
 def _gradients(problem: Problem, theta: Theta, points: Tensor) -> Tensor:

@@ -12,27 +12,27 @@ from ..utils import trees
 from ..utils.errors import MistakeError
 from ..utils.isolation import seeded
 from ..utils.precision import Promote
-from .chart import Chart
+from .parameter_space import ParameterSpace
 
 
-def require_used(chart: Chart, kernel: Kernel) -> None:
+def require_used(space: ParameterSpace, kernel: Kernel) -> None:
     """Raise if no operation leads from a site of the prior to the state. Python branches could hide one, so such
     algorithms are not checked."""
-    if kernel.graphs is None or not chart.size or not chart.law.vectorised:
+    if kernel.graphs is None or not space.size or not space.sampler.vectorised:
         return
 
     def one_step(*coordinates: Tensor) -> Sequence[Tensor]:
-        alpha = chart.alpha_at(dict(zip(chart.shapes, coordinates, strict=True)))
+        alpha = space.alpha_at(dict(zip(space.shapes, coordinates, strict=True)))
         transition = dataclasses.replace(kernel.transition, shared=alpha)
-        with Promote(chart.problem.dtype):
+        with Promote(space.problem.dtype):
             first = transition.begin(kernel.layout.start._replace(alpha={}))[0]
             return trees.leaves((first.state, transition.advance(first, kernel.layout.eta)[0].state))
 
     try:
         with seeded(0), pyro.validation_enabled(False):
-            graph = capture(one_step, list(chart.split(chart.moments[0]).values()))
+            graph = capture(one_step, list(space.split(space.moments[0]).values()))
     except Uncapturable:
         return
     used = [value in graph.used() for value in graph.inputs]
-    if unused := [name for name, matters in zip(chart.shapes, used, strict=True) if not matters]:
+    if unused := [name for name, matters in zip(space.shapes, used, strict=True) if not matters]:
         raise MistakeError(f"the prior samples {unused}, which init and step never use; use it or remove it")

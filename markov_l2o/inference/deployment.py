@@ -1,14 +1,14 @@
-"""From a posterior to the algorithm that is deployed, and the route that certifies exactly that algorithm."""
+"""From a posterior to the algorithm that is deployed, and the method that certifies exactly that algorithm."""
 
 import enum
 from typing import Any, NamedTuple
 
-from ..certificates.routes import ContinuousPosterior, FinitePosterior, Fresh, OneDraw, Route
+from ..certificates.methods import ContinuousPosterior, FinitePosterior, Fresh, Method, OneDraw
 from ..interface.algorithm import Algorithm, Fixed
 from ..utils.isolation import seeded
-from .chart import Chart
-from .guides import MAX_CANDIDATES, Family, Finite, Program
-from .measures import Drawn, Table, kl_divergence
+from .distributions import Discrete, Drawn, kl_divergence
+from .guides import MAX_CANDIDATES, Family, Finite, OwnGuide
+from .parameter_space import ParameterSpace
 
 
 class Deploy(enum.StrEnum):
@@ -23,22 +23,22 @@ class Deploy(enum.StrEnum):
 
 
 class Deployment(NamedTuple):
-    """`tested` holds the algorithms whose runs the route needs: the deployed one, or each of a finite family."""
+    """`tested` holds the algorithms whose runs the method needs: the deployed one, or each of a finite family."""
 
     algorithm: Algorithm
-    route: Route
+    method: Method
     tested: list[Algorithm]
 
 
-def provisional_route(deploy: Deploy, family: Family, chart: Chart, trained: bool) -> Route:
-    """A route of the kind that `deployment` will return, after checking that there is one."""
+def provisional_method(deploy: Deploy, family: Family, space: ParameterSpace, trained: bool) -> Method:
+    """A method of the kind that `deployment` will return, after checking that there is one."""
     if deploy is Deploy.BEST and not isinstance(family, Finite):
         raise ValueError(
             "only a finite family has a best candidate that can be certified; pass guide=ml.guides.Finite()"
         )
     if deploy is not Deploy.POSTERIOR:
         return OneDraw(0.0) if deploy is Deploy.DRAW else Fresh(1 / MAX_CANDIDATES)
-    if not isinstance(family, Finite) and (isinstance(family, Program) or not (trained or chart.gaussian)):
+    if not isinstance(family, Finite) and (isinstance(family, OwnGuide) or not (trained or space.gaussian)):
         raise ValueError(
             "the KL of this posterior has no closed form, so it cannot be certified on its training problems; "
             "learn with the default deploy, then call ml.certify(problem, solver.posterior)"
@@ -47,21 +47,21 @@ def provisional_route(deploy: Deploy, family: Family, chart: Chart, trained: boo
 
 
 def deployment(deploy: Deploy, prior: Any, posterior: Drawn, seed: int) -> Deployment:
-    chart, measure = posterior.chart, posterior.measure
+    space, distribution = posterior.space, posterior.distribution
 
     def at(z: Any) -> Fixed:
-        return Fixed(chart.algorithm, chart.alpha(z), posterior.data)
+        return Fixed(space.algorithm, space.alpha(z), posterior.data)
 
-    if deploy is Deploy.POSTERIOR and isinstance(measure, Table):
-        route = FinitePosterior(measure.logits.exp().numpy(), kl_divergence(measure, prior))
-        return Deployment(posterior, route, [at(z) for z in measure.points])
+    if deploy is Deploy.POSTERIOR and isinstance(distribution, Discrete):
+        method = FinitePosterior(distribution.logits.exp().numpy(), kl_divergence(distribution, prior))
+        return Deployment(posterior, method, [at(z) for z in distribution.points])
     if deploy is Deploy.POSTERIOR:
-        return Deployment(posterior, ContinuousPosterior(kl_divergence(measure, prior)), [posterior])
+        return Deployment(posterior, ContinuousPosterior(kl_divergence(distribution, prior)), [posterior])
     if deploy is Deploy.BEST:
-        index = measure.logits.argmax()
-        best = at(measure.points[index])
+        index = distribution.logits.argmax()
+        best = at(distribution.points[index])
         return Deployment(best, Fresh(float(prior.logits[index].exp())), [best])
     with seeded(seed):
-        z = measure.sample()
+        z = distribution.sample()
         drawn = at(z)
-        return Deployment(drawn, OneDraw(float(measure.log_prob(z) - prior.log_prob(z))), [drawn])
+        return Deployment(drawn, OneDraw(float(distribution.log_prob(z) - prior.log_prob(z))), [drawn])

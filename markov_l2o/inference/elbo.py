@@ -9,12 +9,12 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ..engine.law import latent_sites
+from ..engine.sampler import latent_sites
 from ..process.model import ALPHA
 from ..utils.errors import MistakeError, whole_number
 from .bound_model import BoundModel
+from .distributions import Discrete
 from .guides import OwnParameters, require_density
-from .measures import Table
 
 Guide = Callable[[int], Any]
 Gradient = Literal["score", "pathwise", "exact"]
@@ -114,7 +114,9 @@ class ELBO(pyro.infer.ELBO):
             weights = _finite(log_prior - log_q) + model.exact_factors(latents)
         elbo = weights @ log_q.exp().to(weights.dtype)
         # In a table's logits this is the natural gradient, which a step of one takes to the Gibbs posterior.
-        return _with_gradient_of(((weights - weights.mean()) * log_q).sum(), elbo) if isinstance(law, Table) else elbo
+        return (
+            _with_gradient_of(((weights - weights.mean()) * log_q).sum(), elbo) if isinstance(law, Discrete) else elbo
+        )
 
 
 def _values(sites: dict[str, Any]) -> dict[str, Tensor]:

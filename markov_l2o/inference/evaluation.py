@@ -13,9 +13,9 @@ from ..interface.stop import Rule
 from ..process.blocks import Block, Problems, map_blocks
 from ..process.runs import Runs, run
 from ..utils import trees
-from .chart import Chart
-from .measures import Drawn, Table
-from .workshop import Tensors, Workshop
+from .distributions import Discrete, Drawn
+from .parameter_space import ParameterSpace
+from .training import Tensors, Training
 
 Measure = Callable[[Runs], Tensors]
 
@@ -25,7 +25,7 @@ def effort(rule: Rule, horizon: int, runs: Runs) -> Tensor:
 
     Time-outs rank by how far their residual still has to fall. Divergences come last, by how long they lasted.
     """
-    first, last = (rule.log_error(runs.ledger[name].double()) for name in ("first_residual", "residual"))
+    first, last = (rule.log_error(runs.stats[name].double()) for name in ("first_residual", "residual"))
     distance = rule.log_distance(first)
     left = (1 - (first - last) / distance).nan_to_num(9, 9, 0).clamp_min(0)
     late = torch.where(runs.diverged, 5 - runs.steps / horizon, 1 + torch.where(left < 1, 2 * left, 3 - 1 / left))
@@ -35,13 +35,13 @@ def effort(rule: Rule, horizon: int, runs: Runs) -> Tensor:
 class Evaluator:
     """Rollouts of one chart's algorithm, at given latent vectors, on rows of `theta`."""
 
-    def __init__(self, chart: Chart, theta: Theta, workshop: Workshop, detailed: bool = False) -> None:
-        self.chart, self.theta, self.workshop, self.detailed = chart, theta, workshop, detailed
+    def __init__(self, space: ParameterSpace, theta: Theta, training: Training, detailed: bool = False) -> None:
+        self.space, self.theta, self.training, self.detailed = space, theta, training, detailed
 
     @cached_property
     def kernel(self) -> Kernel:
-        algorithm = Drawn(self.chart, Table(self.chart.moments[0][None], torch.zeros(1)))
-        return self.workshop.kernel(self.chart.problem, algorithm, self.detailed)
+        algorithm = Drawn(self.space, Discrete(self.space.moments[0][None], torch.zeros(1)))
+        return self.training.kernel(self.space.problem, algorithm, self.detailed)
 
     def __call__(
         self,
@@ -55,8 +55,8 @@ class Evaluator:
 
         Each result has a row for each vector: `effort`, `steps` (the stopping time), `solved` and what `measure` adds.
         """
-        rows, horizon = rows.expand(len(latents), -1), horizon or self.chart.problem.t_max
-        results = self.workshop.once(partial(self._run, latents, rows, horizon, measure, keep))
+        rows, horizon = rows.expand(len(latents), -1), horizon or self.space.problem.t_max
+        results = self.training.once(partial(self._run, latents, rows, horizon, measure, keep))
         return {name: values.unflatten(0, rows.shape) for name, values in results.items()}
 
     def _run(
@@ -67,11 +67,11 @@ class Evaluator:
             used, owner = (index // rows.shape[1]).unique(return_inverse=True)
             return block, trees.take(self.theta, rows.flatten()[index]), latents[used], owner, horizon
 
-        jobs = map(job, Problems(self.chart.problem, rows.numel(), self.workshop.next_seed()).blocks())
-        parts = list(map_blocks(partial(_run_block, self.kernel, measure, keep), jobs, self.workshop.executor))
+        jobs = map(job, Problems(self.space.problem, rows.numel(), self.training.next_seed()).blocks())
+        parts = list(map_blocks(partial(_run_block, self.kernel, measure, keep), jobs, self.training.executor))
         for steps in (part.pop("taken") + 1 for part in parts):
             longest = int(steps.max())
-            self.workshop.spent += 0.02 + longest * self.kernel.seconds(1.3 * float(steps.sum()) / longest)
+            self.training.spent += 0.02 + longest * self.kernel.seconds(1.3 * float(steps.sum()) / longest)
         return trees.concatenate(parts)
 
 

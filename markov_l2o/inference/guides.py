@@ -16,14 +16,14 @@ from pyro.infer import autoguide
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from ..engine.law import latent_sites
 from ..engine.randomness import draws_from
+from ..engine.sampler import latent_sites
 from ..interface.problem import Problem
 from ..utils.errors import MistakeError, blaming, whole_number
 from ..utils.isolation import seeded
 from ..utils.reach import Reach
-from .chart import Chart
-from .measures import Gaussian, Table, Traced
+from .distributions import Discrete, Gaussian, Traced
+from .parameter_space import ParameterSpace
 
 MAX_CANDIDATES = 1024
 
@@ -42,28 +42,28 @@ _POINT_MASS = "is a point mass, whose KL from a continuous prior is infinite; us
 class Family(ABC):
     is_reparameterised: ClassVar[bool] = True
 
-    def keeps_own_prior(self, chart: Chart) -> bool:
+    def keeps_own_prior(self, space: ParameterSpace) -> bool:
         """Whether the family is written for the algorithm's own prior, which training must then leave alone."""
         return False
 
-    def restricted(self, chart: Chart, prior: Any) -> Any:
+    def restricted(self, space: ParameterSpace, prior: Any) -> Any:
         """The prior that the posterior is compared with. It may draw random numbers, but sees no problems."""
         return prior
 
     @abstractmethod
-    def posterior(self, chart: Chart, prior: Any) -> Any:
+    def posterior(self, space: ParameterSpace, prior: Any) -> Any:
         """A law of z at the current values of its `pyro.param`s."""
 
-    def parameters(self, chart: Chart, posterior: Any) -> dict[str, Tensor]:
+    def parameters(self, space: ParameterSpace, posterior: Any) -> dict[str, Tensor]:
         """What users can read of a fitted posterior: each site's mean and deviation, in unconstrained coordinates."""
-        moments = {"loc": posterior.law.mean, "scale": posterior.law.stddev}
-        return {f"{name}.{kind}": part for kind, z in moments.items() for name, part in chart.split(z).items()}
+        moments = {"loc": posterior.normal.mean, "scale": posterior.normal.stddev}
+        return {f"{name}.{kind}": part for kind, z in moments.items() for name, part in space.split(z).items()}
 
 
-def _moments(chart: Chart, prior: Any) -> tuple[Tensor, Tensor]:
-    if chart.discrete:
+def _moments(space: ParameterSpace, prior: Any) -> tuple[Tensor, Tensor]:
+    if space.discrete:
         raise MistakeError("a Gaussian guide cannot fit a discrete site of the prior; use ml.guides.Finite()")
-    return chart.moments if isinstance(prior, Traced) else (prior.loc, prior.scale)
+    return space.moments if isinstance(prior, Traced) else (prior.loc, prior.scale)
 
 
 def _location_and_scale(centre: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,8 +75,8 @@ def _location_and_scale(centre: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]
 class DiagonalGaussian(Family):
     """Independent normal laws in unconstrained coordinates, which start at the prior."""
 
-    def posterior(self, chart: Chart, prior: Any) -> Any:
-        return Gaussian(*_location_and_scale(*_moments(chart, prior)))
+    def posterior(self, space: ParameterSpace, prior: Any) -> Any:
+        return Gaussian(*_location_and_scale(*_moments(space, prior)))
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ class LowRankGaussian(Family):
 
     rank: int = 2
 
-    def posterior(self, chart: Chart, prior: Any) -> Any:
-        loc, scale = _location_and_scale(*_moments(chart, prior))
+    def posterior(self, space: ParameterSpace, prior: Any) -> Any:
+        loc, scale = _location_and_scale(*_moments(space, prior))
         # At exactly zero the factor would get no gradient.
         start = torch.arange(1.0, 1 + len(loc) * whole_number("rank", self.rank, 1)).double().square().sin()
         factor = pyro.param("factor", 0.1 * start.reshape(len(loc), self.rank) / len(loc) ** 0.5)
@@ -103,8 +103,8 @@ class Auto(Family):
     make: Callable[..., Any]
     _guide: Any = field(default=None, init=False)
 
-    def posterior(self, chart: Chart, prior: Any) -> Gaussian:
-        centre, spread = _moments(chart, prior)
+    def posterior(self, space: ParameterSpace, prior: Any) -> Gaussian:
+        centre, spread = _moments(space, prior)
         if self._guide is None:
             standard = dist.Normal(torch.zeros_like(centre), 1.0).to_event(1)
             start = {"init_loc_fn": autoguide.init_to_mean, "init_scale": 1.0} | getattr(self.make, "keywords", {})
@@ -133,36 +133,36 @@ class Finite(Family):
     candidates: Sequence[Mapping[str, Any]] | None = None
     size: int = 16
 
-    def keeps_own_prior(self, chart: Chart) -> bool:
-        return self.candidates is not None or chart.discrete
+    def keeps_own_prior(self, space: ParameterSpace) -> bool:
+        return self.candidates is not None or space.discrete
 
-    def restricted(self, chart: Chart, prior: Any) -> Table:
-        if self.candidates is None and (values := _enumerated(chart)):
-            points = torch.stack([chart.encode(value) for value in values])
-            return Table(points[(logits := prior.log_prob(points)).isfinite()], logits[logits.isfinite()])
+    def restricted(self, space: ParameterSpace, prior: Any) -> Discrete:
+        if self.candidates is None and (values := _enumerated(space)):
+            points = torch.stack([space.encode(value) for value in values])
+            return Discrete(points[(logits := prior.log_prob(points)).isfinite()], logits[logits.isfinite()])
         count = whole_number("size", self.size if self.candidates is None else len(self.candidates), 1, MAX_CANDIDATES)
         draws = (
             prior.sample((count,))
             if self.candidates is None
-            else torch.stack([_point(chart, c) for c in self.candidates])
+            else torch.stack([_point(space, c) for c in self.candidates])
         )
         places = {tuple(z.tolist()): i for i, z in reversed(list(enumerate(draws)))}
         first, counts = torch.tensor([places[tuple(z.tolist())] for z in draws]).unique(return_counts=True)
-        return Table(draws[first], counts.double().log())
+        return Discrete(draws[first], counts.double().log())
 
-    def posterior(self, chart: Chart, prior: Any) -> Table:
-        return Table(prior.points, pyro.param("logits", prior.logits.clone()))
+    def posterior(self, space: ParameterSpace, prior: Any) -> Discrete:
+        return Discrete(prior.points, pyro.param("logits", prior.logits.clone()))
 
-    def parameters(self, chart: Chart, posterior: Any) -> dict[str, Tensor]:
+    def parameters(self, space: ParameterSpace, posterior: Any) -> dict[str, Tensor]:
         return {"weights": posterior.logits.exp()}
 
 
-def _point(chart: Chart, candidate: Mapping[str, Any]) -> Tensor:
-    if candidate.keys() != chart.shapes.keys():
-        raise MistakeError(f"each candidate must give the prior's sites {list(chart.shapes)}, not {list(candidate)}")
-    like = {name: chart.law.sites[name]["value"] for name in candidate}
+def _point(space: ParameterSpace, candidate: Mapping[str, Any]) -> Tensor:
+    if candidate.keys() != space.shapes.keys():
+        raise MistakeError(f"each candidate must give the prior's sites {list(space.shapes)}, not {list(candidate)}")
+    like = {name: space.sampler.sites[name]["value"] for name in candidate}
     dtypes = {name: torch.float64 if value.is_floating_point() else value.dtype for name, value in like.items()}
-    z = chart.encode(
+    z = space.encode(
         {name: torch.as_tensor(candidate[name], dtype=dtypes[name]).expand_as(like[name]) for name in like}
     )
     if z.isnan().any():
@@ -170,9 +170,11 @@ def _point(chart: Chart, candidate: Mapping[str, Any]) -> Tensor:
     return z
 
 
-def _enumerated(chart: Chart) -> list[dict[str, Tensor]]:
-    laws = {name: chart.law.sites[name]["fn"] for name in chart.shapes}
-    if not chart.law.vectorised or not all(law.has_enumerate_support and not law.batch_shape for law in laws.values()):
+def _enumerated(space: ParameterSpace) -> list[dict[str, Tensor]]:
+    laws = {name: space.sampler.sites[name]["fn"] for name in space.shapes}
+    if not space.sampler.vectorised or not all(
+        law.has_enumerate_support and not law.batch_shape for law in laws.values()
+    ):
         return []
     supports = [law.enumerate_support() for law in laws.values()]
     if math.prod(map(len, supports)) > MAX_CANDIDATES:
@@ -190,37 +192,37 @@ class OwnParameters(Messenger):
 
 
 @dataclass(frozen=True)
-class Program(Family):
+class OwnGuide(Family):
     """A user's guide: a Pyro program of the problem, with `pyro.param`s, that samples exactly the prior's sites."""
 
     guide: Callable[[Problem], Any]
     is_reparameterised: ClassVar[bool] = False
 
-    def parameters(self, chart: Chart, posterior: Any) -> dict[str, Tensor]:
+    def parameters(self, space: ParameterSpace, posterior: Any) -> dict[str, Tensor]:
         return dict(pyro.get_param_store().items())
 
-    def keeps_own_prior(self, chart: Chart) -> bool:
+    def keeps_own_prior(self, space: ParameterSpace) -> bool:
         return True
 
-    def restricted(self, chart: Chart, prior: Any) -> Any:
+    def restricted(self, space: ParameterSpace, prior: Any) -> Any:
         """Refuse any guide whose density against the prior is not exactly known."""
 
-        program = partial(self.guide, chart.problem)
+        program = partial(self.guide, space.problem)
         with seeded(0), pyro.get_param_store().scope(), OwnParameters(), blaming("the guide"):
             sites = latent_sites(poutine.trace(program).get_trace())
             replayed = poutine.condition(program, {name: site["value"] for name, site in sites.items()})
             is_random = draws_from(Reach(program).all_generators, replayed)
         if is_random:
             raise MistakeError("the guide has auxiliary randomness outside its sites, so its density is not known")
-        require_density(None, sites, {name: chart.law.sites[name] for name in chart.shapes})
+        require_density(None, sites, {name: space.sampler.sites[name] for name in space.shapes})
         return prior
 
-    def posterior(self, chart: Chart, prior: Any) -> Traced:
-        program = partial(self.guide, chart.problem)
+    def posterior(self, space: ParameterSpace, prior: Any) -> Traced:
+        program = partial(self.guide, space.problem)
         if torch.is_grad_enabled():
-            return Traced(chart, OwnParameters()(program))
+            return Traced(space, OwnParameters()(program))
         values = {name: value.detach().clone() for name, value in pyro.get_param_store().items()}
-        return Traced(chart, poutine.substitute(program, data=values))
+        return Traced(space, poutine.substitute(program, data=values))
 
 
 def require_density(guide: Any, sites: dict[str, Any], prior_sites: dict[str, Any]) -> None:
@@ -251,9 +253,9 @@ def _has_density(site: Any, prior_site: Any) -> bool:
     return bool(kind(site) == kind(prior_site))
 
 
-def as_family(guide: Family | Callable[[Problem], Any] | None, chart: Chart) -> Family:
+def as_family(guide: Family | Callable[[Problem], Any] | None, space: ParameterSpace) -> Family:
     if guide is None:
-        return Finite() if chart.discrete else DiagonalGaussian()
+        return Finite() if space.discrete else DiagonalGaussian()
     kind = getattr(guide, "func", guide)  # A functools.partial may set a rank.
     if kind in _EXACT_AUTOGUIDES:
         return Auto(guide)  # type: ignore[arg-type]
@@ -266,4 +268,4 @@ def as_family(guide: Family | Callable[[Problem], Any] | None, chart: Chart) -> 
         raise ValueError(
             f"guide must be a family such as ml.guides.DiagonalGaussian(), or a Pyro program, not {guide!r}"
         )
-    return guide if isinstance(guide, Family) else Program(guide)
+    return guide if isinstance(guide, Family) else OwnGuide(guide)

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ..engine.capture import Function
 from ..engine.kernel import Kernel
-from ..engine.ledger import Status
 from ..engine.lockstep import Lockstep
 from ..engine.rewrites import ScalarIndices
+from ..engine.stats import Status
 from ..engine.tape import record
 from ..engine.transition import Carry, Start
 from ..interface.instances import Theta
@@ -65,12 +65,12 @@ class Pool:
     """Running trajectories on the given rows of the evaluator's problems, none longer than `horizon` steps."""
 
     def __init__(self, evaluator: Evaluator, rows: Tensor, horizon: int) -> None:
-        self.chart, self.kernel, self.workshop = evaluator.chart, evaluator.kernel, evaluator.workshop
+        self.space, self.kernel, self.training = evaluator.space, evaluator.kernel, evaluator.training
         self.theta, self.rows, self.horizon = evaluator.theta, rows, horizon
-        self.size = max(_LEAST_POOL, min(32, 2**22 // (self.kernel.cost[1] + 8 * self.chart.size)))
-        self.generator = self.workshop.generator()
+        self.size = max(_LEAST_POOL, min(32, 2**22 // (self.kernel.cost[1] + 8 * self.space.size)))
+        self.generator = self.training.generator()
         carry = self.kernel.layout.carry._replace(alpha={})
-        carry = carry._replace(ledger=carry.ledger | {"status": torch.tensor(Status.SOLVED.value)})
+        carry = carry._replace(stats=carry.stats | {"status": torch.tensor(Status.SOLVED.value)})
         self.carry = trees.apply(lambda leaf: leaf.to(self.kernel.device).expand(self.size, *leaf.shape), carry)
         self._batched: Function | None = None
         self._seconds = 0.0
@@ -91,7 +91,7 @@ class Pool:
                 self._seconds = 1e-3 + _PASSES * (UNROLL + 1) * (4e-6 * operations + 0.6e-9 * work * self.size)
             with seeded(0) if self._batched == self._flat else torch.inference_mode():
                 gradients, decay, *leaves = self._batched(*inputs)
-            self.workshop.spent += self._seconds
+            self.training.spent += self._seconds
             self.carry = trees.unflatten(leaves, trees.flatten(self.carry)[1])
             # A few runs have huge gradients, or NaN; none may outweigh the typical one.
             gradients = gradients.cpu().nan_to_num(0, 0, 0)
@@ -102,8 +102,8 @@ class Pool:
     @property
     def distance(self) -> float:
         """The mean log error that a run has to lose."""
-        rule = self.chart.problem.rule
-        first = rule.log_error(self.carry.ledger["first_residual"])
+        rule = self.space.problem.rule
+        first = rule.log_error(self.carry.stats["first_residual"])
         return max(float(rule.log_distance(first).nan_to_num(0, 0, 0).mean()), 1.0)
 
     def _flat(self, *leaves: Tensor) -> Sequence[Tensor]:
@@ -111,15 +111,15 @@ class Pool:
         return trees.leaves(torch.vmap(torch.func.grad(self._unrolled, has_aux=True), in_dims=(None, 0))(z, runs))
 
     def _unrolled(self, z: Tensor, run: tuple[Carry, Theta, list[Any]]) -> tuple[Tensor, Any]:
-        (carry, theta, etas), log_error = run, self.chart.problem.rule.log_error
-        transition = dataclasses.replace(self.kernel.transition, shared=self.chart.alpha(z), vectorised=True)
+        (carry, theta, etas), log_error = run, self.space.problem.rule.log_error
+        transition = dataclasses.replace(self.kernel.transition, shared=self.space.alpha(z), vectorised=True)
         with transition.context(self.kernel.device), ScalarIndices(lambda index: True):
             fresh = transition.begin(Start.cold(transition.problem, self.horizon, theta, {}))[0]
-            carry = trees.choose(carry.ledger["status"] == Status.RUNNING.value, carry, fresh)
-            before, total = log_error(carry.ledger["residual"]), z.new_zeros(())
+            carry = trees.choose(carry.stats["status"] == Status.RUNNING.value, carry, fresh)
+            before, total = log_error(carry.stats["residual"]), z.new_zeros(())
             for eta in etas:
-                running, ledger = carry.ledger["status"] == Status.RUNNING.value, carry.ledger
+                running, stats = carry.stats["status"] == Status.RUNNING.value, carry.stats
                 carry, oracle = transition.advance(carry, eta)
-                carry = carry._replace(ledger=trees.choose(running, carry.ledger, ledger))
+                carry = carry._replace(stats=trees.choose(running, carry.stats, stats))
                 total = total + running * _log_error(oracle)
-            return total / UNROLL, ((before - log_error(carry.ledger["residual"])) / UNROLL, carry)
+            return total / UNROLL, ((before - log_error(carry.stats["residual"])) / UNROLL, carry)

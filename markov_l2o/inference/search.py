@@ -23,14 +23,14 @@ def search(
     evaluate: Evaluator, rows: Tensor, z: Tensor, spread: Tensor, steps: float, generations: int, seconds: float
 ) -> tuple[Tensor, Tensor]:
     """Improve z, whose mean stopping time is `steps`. Return it with the spread that the search ended on."""
-    workshop, t_max = evaluate.workshop, evaluate.chart.problem.t_max
-    deadline, generator = workshop.spent + seconds, workshop.generator()
+    training, t_max = evaluate.training, evaluate.space.problem.t_max
+    deadline, generator = training.spent + seconds, training.generator()
     pairs = 4 if len(z) <= 3 else 8
     for generation in range(generations):
-        if workshop.spent >= deadline or not len(z):
+        if training.spent >= deadline or not len(z):
             break
         horizon = min(t_max, int(2 * steps) + min(int(2 * steps), 100) + 5)
-        allowance = (deadline - workshop.spent) / (generations - generation)
+        allowance = (deadline - training.spent) / (generations - generation)
         affordable = allowance / (4 * pairs * (steps + 1) * evaluate.kernel.seconds_per_run)
         shared = rows[torch.randperm(len(rows), generator=generator)[: min(max(int(affordable), 1), 24)]]
         noise = torch.randn(pairs, len(z), generator=generator, dtype=torch.float64)

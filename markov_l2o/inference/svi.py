@@ -13,9 +13,9 @@ from ..utils import trees
 from ..utils.errors import MistakeError
 from ..utils.isolation import Stream
 from .bound_model import BoundModel
+from .distributions import Discrete
 from .elbo import ELBO
 from .guides import Family
-from .measures import Table
 
 _FINAL_RATE = 0.02
 """The learning rate ends at this share of its first value, so that the last steps average out the noise."""
@@ -51,9 +51,9 @@ def _schedule(model: BoundModel, is_pathwise: bool, trained: bool, seconds: floa
 
 def fit(model: BoundModel, prior: Any, family: Family, optimizer: Any, trained: bool, seconds: float) -> Fit:
     """An `optimizer` of the user's keeps its own learning rate."""
-    chart, workshop, is_finite = model.chart, model.workshop, isinstance(prior, Table)
+    space, training, is_finite = model.space, model.training, isinstance(prior, Discrete)
     is_pathwise = not is_finite and family.is_reparameterised and model.suits_pathwise_gradients
-    plan, stream = _schedule(model, is_pathwise, trained and not is_finite, seconds), Stream(workshop.next_seed())
+    plan, stream = _schedule(model, is_pathwise, trained and not is_finite, seconds), Stream(training.next_seed())
     elbo = ELBO(plan.particles, "exact" if is_finite else "pathwise" if is_pathwise else "score", True)
     annealed = optimizer is None and not is_finite
     if optimizer is None:  # For a finite family, each natural-gradient step halves the distance to the Gibbs posterior.
@@ -62,29 +62,29 @@ def fit(model: BoundModel, prior: Any, family: Family, optimizer: Any, trained: 
     model.warm_ups_left *= not trained
 
     def guide(n: int) -> None:
-        posterior = family.posterior(chart, prior)
+        posterior = family.posterior(space, prior)
         with stream:
             pyro.sample(f"{ALPHA}latent", posterior)
 
     history: list[float] = []
-    read = chart.law.reach().tensors
+    read = space.sampler.reach().tensors
     before = [tensor.clone() for tensor in read]
     with pyro.get_param_store().scope(), poutine.block(), torch.enable_grad():
         svi, done = pyro.infer.SVI(model, guide, optimizer, elbo), 0.0
         while done < 1:
-            spent = workshop.spent
+            spent = training.spent
             history.append(float(svi.step(plan.problems)))
             if not model.is_warming_up:
-                done += max(1 / plan.steps, 0 if is_finite else (workshop.spent - spent) / seconds)
-            workshop.progress("Fitting the posterior", min(done, 1.0))
+                done += max(1 / plan.steps, 0 if is_finite else (training.spent - spent) / seconds)
+            training.progress("Fitting the posterior", min(done, 1.0))
             if annealed:
                 _set_rates(optimizer, plan.rate * _FINAL_RATE ** (done**2), model.is_warming_up)
         if not trees.same(before, read):
             raise MistakeError("fitting the guide changed a tensor that the prior reads; give the guide a copy of it")
         with torch.no_grad():
-            posterior = family.posterior(chart, prior)
+            posterior = family.posterior(space, prior)
             return Fit(
-                posterior, trees.apply(lambda leaf: leaf.detach().clone(), family.parameters(chart, posterior)), history
+                posterior, trees.apply(lambda leaf: leaf.detach().clone(), family.parameters(space, posterior)), history
             )
 
 

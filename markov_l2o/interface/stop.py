@@ -12,7 +12,7 @@ from ..utils.errors import MistakeError
 from .instances import Theta
 
 
-class Oracle(Protocol):
+class Observer(Protocol):
     """What a rule asks of `ml.Oracle`, which is built on problems and so on rules."""
 
     problem: Any
@@ -34,13 +34,13 @@ class Rule:
     """
 
     quantity: str
-    residual: Callable[[Oracle, Tensor], Tensor]
+    residual: Callable[[Observer, Tensor], Tensor]
     tolerance: float
     detail: str = field(default="", kw_only=True)
     uses_gradient: bool = field(default=True, kw_only=True)
     stationarity: float | None = field(default=None, kw_only=True)
 
-    def check(self, oracle: Oracle, x: Tensor) -> tuple[Tensor, Tensor]:
+    def check(self, oracle: Observer, x: Tensor) -> tuple[Tensor, Tensor]:
         """The residual at x, and whether x meets the rule."""
         residual = self.residual(oracle, x)
         return residual, residual < self.tolerance
@@ -68,7 +68,7 @@ class Rule:
 class _Predicate(Rule):
     function: Callable[[Any, Theta], Any]
 
-    def check(self, oracle: Oracle, x: Tensor) -> tuple[Tensor, Tensor]:
+    def check(self, oracle: Observer, x: Tensor) -> tuple[Tensor, Tensor]:
         met = torch.as_tensor(self.function(oracle.problem.unflatten(x.clone()), oracle.theta), device=x.device)
         if met.dtype != torch.bool or met.numel() != 1:
             raise MistakeError("the stopping rule must return one True or False, as in `x.norm() < 1e-3`")
@@ -105,7 +105,7 @@ def residual_below(tolerance: float, step: float | Literal["1/smoothness"] | Non
     tolerance, declared = _positive("tolerance", tolerance), step == "1/smoothness"
     fixed = 1.0 if step is None or declared else _positive("step", step)
 
-    def residual(oracle: Oracle, x: Tensor) -> Tensor:
+    def residual(oracle: Observer, x: Tensor) -> Tensor:
         size: Any = oracle.smoothness if declared else None
         if declared and size is None:
             raise MistakeError("the step 1/smoothness needs a problem that declares its smoothness")

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from ..engine.kernel import Kernel
-from ..engine.law import Law, theta_law
 from ..engine.memory import require_memory
 from ..engine.rollout import Batch
+from ..engine.sampler import Sampler, theta_sampler
 from ..interface import instances
 from ..interface.algorithm import Seen
 from ..interface.instances import Theta
@@ -44,12 +44,12 @@ class Block:
     seed: int
     data: Theta | None
 
-    def theta(self, law: Law | None) -> Theta:
+    def theta(self, sampler: Sampler | None) -> Theta:
         if self.data is not None:
             return self.data
-        assert law is not None
+        assert sampler is not None
         with plain_torch():
-            return law.draw(self.n, derive(self.seed, "theta"))
+            return sampler.draw(self.n, derive(self.seed, "theta"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +70,9 @@ class Problems:
             yield Block(first, min(size, self.n - first), derive(self.seed, first), data)
 
     @functools.cached_property
-    def law(self) -> Law | None:
+    def sampler(self) -> Sampler | None:
         """What the blocks that hold no data are drawn from."""
-        return theta_law(self.problem) if self.data is None else None
+        return theta_sampler(self.problem) if self.data is None else None
 
     def head(self, n: int) -> Theta:
         """The first n problems, in memory."""
@@ -80,7 +80,7 @@ class Problems:
         for block in self.blocks():
             if block.first >= n:
                 break
-            parts.append(block.theta(self.law))
+            parts.append(block.theta(self.sampler))
         return trees.take(trees.concatenate(parts), slice(n))
 
     def affordable_head(self) -> tuple[Theta, int]:
@@ -140,8 +140,8 @@ def _run_remotely(payload: bytes, block: bytes) -> bytes:
     return cloudpickle.dumps(task(cloudpickle.loads(block)))
 
 
-def run_block(kernel: Kernel, law: Law | None, keep: Collection[str], block: Block) -> Runs:
-    return run(kernel, Batch(block.theta(law), block.n, block.seed), keep)
+def run_block(kernel: Kernel, sampler: Sampler | None, keep: Collection[str], block: Block) -> Runs:
+    return run(kernel, Batch(block.theta(sampler), block.n, block.seed), keep)
 
 
 def run_all(
@@ -160,7 +160,7 @@ def run_all(
     require_memory(
         problems.n * (16 + sum(map(sizes.__getitem__, keep))), what, "use a smaller n, or keep less, as in keep=()"
     )
-    for part in map_blocks(functools.partial(run_block, kernel, problems.law, keep), problems.blocks(), executor):
+    for part in map_blocks(functools.partial(run_block, kernel, problems.sampler, keep), problems.blocks(), executor):
         parts.append(part)
         report(min(len(parts) * len(parts[0]) / problems.n, 1.0))
     return join(parts)

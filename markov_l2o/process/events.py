@@ -61,30 +61,30 @@ def event(*, keep: Sequence[str] = ()) -> Callable[[Callable[[Runs], Any]], Even
 def _condition(name: str, constant: float, holds: Callable[[dict[str, Tensor]], Tensor]) -> Event:
     if not 0 < constant < math.inf:
         raise ValueError(f"the constant of {name} must be positive and finite, not {constant}")
-    return Event(f"{name}({constant:g})", lambda runs: holds(runs.ledger) & ~runs.diverged)
+    return Event(f"{name}({constant:g})", lambda runs: holds(runs.stats) & ~runs.diverged)
 
 
 def descent(a: float) -> Event:
     """A_desc: ℓ_{t+1} + a·d_t² ≤ ℓ_t + s at every step, where s is 16 units of rounding in ℓ_t."""
-    return _condition("descent", a, lambda ledger: ledger["descent"] >= a)
+    return _condition("descent", a, lambda stats: stats["descent"] >= a)
 
 
 def relative_error(b: float, rests: int = RESTS) -> Event:
     """A_rerr: ‖v_{t+1}‖ ≤ b·d_t at every move, and x rests at most `rests` steps in a row unless v is zero."""
     rests = whole_number("rests", rests, 0)
     return _condition(
-        "relative_error", b, lambda ledger: (ledger["relative_error"] <= b) & (ledger["longest_rest"] <= rests)
+        "relative_error", b, lambda stats: (stats["relative_error"] <= b) & (stats["longest_rest"] <= rests)
     )
 
 
 def bounded(radius: float) -> Event:
     """A_bd: ‖x_t − x_0‖ ≤ radius at every step."""
-    return _condition("bounded", radius, lambda ledger: ledger["radius"] <= radius)
+    return _condition("bounded", radius, lambda stats: stats["radius"] <= radius)
 
 
 def converged(tolerance: float) -> Event:
     """A_conv: ‖v_S‖ ≤ tolerance."""
-    return _condition("converged", tolerance, lambda ledger: ledger["stationarity"] <= tolerance)
+    return _condition("converged", tolerance, lambda stats: stats["stationarity"] <= tolerance)
 
 
 solved = Event("solved", lambda runs: runs.solved)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..engine.draws import GivenNoise
 from ..engine.kernel import Kernel
-from ..engine.law import Law, theta_law
 from ..engine.memory import require_memory
 from ..engine.rollout import Batch
+from ..engine.sampler import Sampler, theta_sampler
 from ..interface import instances
 from ..interface.algorithm import Alpha
 from ..interface.instances import Theta
@@ -35,7 +35,7 @@ class Model:
 
     def __init__(self, kernel: Kernel, keep: Collection[str], instances: Theta | None = None) -> None:
         self.kernel, self._keep, self._instances = kernel, keep, instances or kernel.problem.theta
-        self._law = theta_law(kernel.problem)
+        self._sampler = theta_sampler(kernel.problem)
 
     @plain_torch()
     def prior(self, n: int = 1) -> Alpha:
@@ -52,8 +52,8 @@ class Model:
         require_memory(size, f"a trace of {n:,} runs", "trace fewer problems, or use ml.sample")
         plate = pyro.plate("problems", n, dim=-1)
         alpha = trees.apply(lambda leaf: leaf.expand(n, *leaf.shape), self.prior())
-        if self._law is not None:
-            theta = _sample(self._law, "theta", n, plate)
+        if self._sampler is not None:
+            theta = _sample(self._sampler, "theta", n, plate)
         else:
             with plate:
                 index = pyro.sample("theta/index", Subset(instances.count(self._instances), 1))
@@ -77,7 +77,7 @@ def _record(runs: Runs, plate: Any) -> None:
             pyro.deterministic(f"run/{name}", values[name].double(), event_dim=values[name].dim() - 1)
 
 
-def _sample(law: Law, prefix: str, n: int, plate: Any) -> Tree:
+def _sample(sampler: Sampler, prefix: str, n: int, plate: Any) -> Tree:
     """Make each site of a one-instance program one site for all n instances, and return the n results."""
     values: dict[str, Tensor] = {}
 
@@ -88,19 +88,21 @@ def _sample(law: Law, prefix: str, n: int, plate: Any) -> Tree:
             with plate:
                 value = pyro.sample(f"{prefix}/{name}", distribution)
         # A conditioned value may be a Python number, or one value for all instances.
-        like = law.sites[name]["value"] if name in law.sites else value
+        like = sampler.sites[name]["value"] if name in sampler.sites else value
         value = torch.as_tensor(value).detach()
-        dtype = torch.promote_types(value.dtype, like.dtype) if law.vectorised and not like.dim() else like.dtype
+        dtype = torch.promote_types(value.dtype, like.dtype) if sampler.vectorised and not like.dim() else like.dtype
         return value.to(dtype).expand(n, *distribution.event_shape)
 
-    if law.vectorised:
-        for name, node in law.sites.items():
+    if sampler.vectorised:
+        for name, node in sampler.sites.items():
             values[name] = site(name, node["fn"].to_event())
-        return law.given(values) if values else trees.apply(lambda leaf: leaf.expand(n, *leaf.shape), law.example)
+        return (
+            sampler.given(values) if values else trees.apply(lambda leaf: leaf.expand(n, *leaf.shape), sampler.example)
+        )
     # Randomness outside the sites gets a site of its own, so that the trace still determines the run.
-    seeds = [0] * n if law.replayable else site("seed", Subset(2**53, 1))[:, 0].tolist()
+    seeds = [0] * n if sampler.replayable else site("seed", Subset(2**53, 1))[:, 0].tolist()
     while True:
-        outcomes = [_until_next_site(law, trees.take(values, i), seeds[i]) for i in range(n)]
+        outcomes = [_until_next_site(sampler, trees.take(values, i), seeds[i]) for i in range(n)]
         names = {outcome.site["name"] if isinstance(outcome, NonlocalExit) else None for outcome in outcomes}
         if len(names) > 1:
             raise MistakeError(f"ml.model needs the same sites in every draw of {prefix}; ml.sample does not")
@@ -110,7 +112,7 @@ def _sample(law: Law, prefix: str, n: int, plate: Any) -> Tree:
         values[following] = site(following, parts[0] if plate is None else _PerInstance(parts))
 
 
-def _until_next_site(law: Law, known: dict[str, Tensor], seed: int) -> Any:
+def _until_next_site(sampler: Sampler, known: dict[str, Tensor], seed: int) -> Any:
     """The program's result, or the exit at the first site whose value is not known yet."""
 
     def unknown(site: Any) -> bool:
@@ -118,7 +120,7 @@ def _until_next_site(law: Law, known: dict[str, Tensor], seed: int) -> Any:
 
     try:
         with seeded(seed), poutine.escape(escape_fn=unknown), poutine.condition(data=known):
-            return law.run()
+            return sampler.run()
     except NonlocalExit as stopped:
         return stopped
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..engine.kernel import Kernel
-from ..engine.ledger import Ledger, Status
 from ..engine.rollout import Batch, rollout
+from ..engine.stats import Stats, Status
 from ..utils import trees
 from .inference_data import from_groups
 
@@ -62,7 +62,7 @@ class Runs:
     """The first axis of everything counts runs, and `runs[i]` is one run. Curves hold their last value after a stop."""
 
     setting: Setting
-    ledger: Ledger
+    stats: Stats
     kept: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
     """The first exception that made a run fail, if any did."""
@@ -76,16 +76,16 @@ class Runs:
 
     @property
     def solved(self) -> Tensor:
-        return self.ledger["status"] == Status.SOLVED
+        return self.stats["status"] == Status.SOLVED
 
     @property
     def timed_out(self) -> Tensor:
-        return self.ledger["status"] == Status.TIMED_OUT
+        return self.stats["status"] == Status.TIMED_OUT
 
     @property
     def diverged(self) -> Tensor:
         """Whether the run reached NaN or infinity, or raised."""
-        return self.ledger["status"] == Status.DIVERGED
+        return self.stats["status"] == Status.DIVERGED
 
     @property
     def failed(self) -> Tensor:
@@ -95,7 +95,7 @@ class Runs:
     @property
     def steps(self) -> Tensor:
         """The steps taken."""
-        return self.ledger["steps"]
+        return self.stats["steps"]
 
     @property
     def stopping_time(self) -> Tensor:
@@ -105,31 +105,31 @@ class Runs:
     @property
     def rate(self) -> Tensor:
         """See `ml.functionals.rate`."""
-        ledger = self.ledger
-        if "optimum" in ledger:
-            first, last = ledger["first_loss"] - ledger["optimum"], (ledger["loss"] - ledger["optimum"]).clamp_min(0)
+        stats = self.stats
+        if "optimum" in stats:
+            first, last = stats["first_loss"] - stats["optimum"], (stats["loss"] - stats["optimum"]).clamp_min(0)
         else:
-            first, last = ledger["first_residual"], ledger["residual"]
+            first, last = stats["first_residual"], stats["residual"]
         rate = (last.double() / first) ** (1 / self.steps.double())
         measured = ~self.failed & (self.steps > 0) & (first > 0) & first.isfinite() & (last >= 0)
         return torch.where(measured, rate.clamp_max(1), 1.0)
 
     @property
     def oracle_calls(self) -> Tensor:
-        return self.ledger["calls"].double()
+        return self.stats["calls"].double()
 
     @property
     def final_loss(self) -> Tensor:
-        return self.ledger["loss"]
+        return self.stats["loss"]
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __getitem__(self, index: Any) -> "Runs":
-        ledger, kept = trees.take((self.ledger, self.kept), index)
+        stats, kept = trees.take((self.stats, self.kept), index)
         if isinstance(index, int):
-            kept |= {name: trees.take(kept[name], slice(ledger["steps"] + 1)) for name in CURVES if name in kept}
-        return dataclasses.replace(self, ledger=ledger, kept=kept)
+            kept |= {name: trees.take(kept[name], slice(stats["steps"] + 1)) for name in CURVES if name in kept}
+        return dataclasses.replace(self, stats=stats, kept=kept)
 
     def __repr__(self) -> str:
         counts = (int(mask.sum()) for mask in (self.solved, self.timed_out, self.diverged))
@@ -173,5 +173,5 @@ def join(parts: Sequence[Runs]) -> Runs:
     if len(parts) == 1:
         return parts[0]
     length = 1 + max(int(part.steps.max()) for part in parts)
-    ledger, kept = trees.concatenate([(part.ledger, part.padded(length).kept) for part in parts])
-    return Runs(parts[0].setting, ledger, kept, next((part.error for part in parts if part.error), None))
+    stats, kept = trees.concatenate([(part.stats, part.padded(length).kept) for part in parts])
+    return Runs(parts[0].setting, stats, kept, next((part.error for part in parts if part.error), None))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..certificates.certificate import Certificate
 from ..engine.kernel import Engine
-from ..inference.measures import Drawn
+from ..inference.distributions import Drawn
 from ..interface.algorithm import Algorithm
 from ..interface.problem import Problem
 

@@ -158,7 +158,7 @@ def exported(kernel: Kernel, certificate: Certificate, name: str | None) -> dict
         storage="on the stack" if on_stack else "in thread-local storage, since it is too much for a stack",
         certificate="\n".join(f" * {_inert(line)}".rstrip() for line in certificate.text().split("\n")),
     )
-    slots = dict(zip(kernel.layout.ledger, source.program.slots, strict=False)) | {"fault": source.program.slots[-1]}
+    slots = dict(zip(kernel.layout.stats, source.program.slots, strict=False)) | {"fault": source.program.slots[-1]}
     code = _SOURCE.substitute(
         names
         | {field: source.entry(slots[field].current) for field in ("status", "steps", "x", "fault")}

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..certificates.certificate import Certificate
 from ..engine.kernel import Engine, Kernel
-from ..inference.chart import Chart
-from ..inference.measures import Drawn, Gaussian, Table, Traced
+from ..inference.distributions import Discrete, Drawn, Gaussian, Traced
+from ..inference.parameter_space import ParameterSpace
 from ..interface import stop
 from ..interface.algorithm import Algorithm, Deploys, Fixed, as_algorithm
 from ..interface.problem import Problem
@@ -30,21 +30,21 @@ _GUIDE_DRAWS = 1024
 
 @plain_torch()
 def save(solver: Contents, path: Path) -> None:
-    chart, fixed = solver.posterior.chart, isinstance(solver.deployed, Fixed)
-    alpha = solver.deployed.alpha if isinstance(solver.deployed, Fixed) else chart.alpha(chart.moments[0])
+    space, fixed = solver.posterior.space, isinstance(solver.deployed, Fixed)
+    alpha = solver.deployed.alpha if isinstance(solver.deployed, Fixed) else space.alpha(space.moments[0])
     content = {
-        "algorithm": chart.algorithm,
+        "algorithm": space.algorithm,
         "alpha": alpha,
         "fixed": fixed,
         "engine": solver.forced_engine,
-        "measured": list(chart.measured),
-        "frozen": chart.frozen,
-        "prior": _measure_parts(solver.prior.measure),
-        "posterior": _measure_parts(solver.posterior.measure),
+        "measured": list(space.calibrated),
+        "frozen": space.frozen,
+        "prior": _distribution_parts(solver.prior.distribution),
+        "posterior": _distribution_parts(solver.posterior.distribution),
         "seen": solver.posterior.seen(),
         "history": torch.tensor(solver.history, dtype=torch.float64),
         "parameters": solver.parameters,
-        "probes": _probes(solver.problem, Fixed(chart.algorithm, alpha)),
+        "probes": _probes(solver.problem, Fixed(space.algorithm, alpha)),
     }
     tensors: dict[str, Tensor] = {}
     metadata = {
@@ -73,9 +73,9 @@ def read(
     differences = _problem_differences(problem, facts, probes, same_law)
     if differences := differences or _algorithm_differences(problem, fixed, probes):
         raise ValueError(f"the certificate in {path} would not apply: {'; '.join(differences)}")
-    chart = Chart(problem, inner, {key: fixed.alpha[key] for key in content["measured"]}, content["frozen"])
+    space = ParameterSpace(problem, inner, {key: fixed.alpha[key] for key in content["measured"]}, content["frozen"])
     prior, posterior = (
-        Drawn(chart, _measure(content[name], chart), content["seen"]) for name in ("prior", "posterior")
+        Drawn(space, _distribution(content[name], space), content["seen"]) for name in ("prior", "posterior")
     )
     deployed = fixed if content["fixed"] else posterior
     if "runs" not in probes and algorithm is not None and same_law:
@@ -116,18 +116,24 @@ def _checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _measure_parts(measure: Any) -> dict[str, Tensor]:
-    if isinstance(measure, Traced) and measure.program is not None:  # A user's guide is code, so its draws are kept.
+def _distribution_parts(distribution: Any) -> dict[str, Tensor]:
+    if (
+        isinstance(distribution, Traced) and distribution.program is not None
+    ):  # A user's guide is code, so its draws are kept.
         with seeded(0):
-            points, counts = measure.sample((_GUIDE_DRAWS,)).unique(dim=0, return_counts=True)
-        measure = Table(points, counts.double().log())
-    if isinstance(measure, Table):
-        return {"points": measure.points, "logits": measure.logits}
-    return {} if isinstance(measure, Traced) else {"loc": measure.loc, "scale": measure.scale, "factor": measure.factor}
+            points, counts = distribution.sample((_GUIDE_DRAWS,)).unique(dim=0, return_counts=True)
+        distribution = Discrete(points, counts.double().log())
+    if isinstance(distribution, Discrete):
+        return {"points": distribution.points, "logits": distribution.logits}
+    return (
+        {}
+        if isinstance(distribution, Traced)
+        else {"loc": distribution.loc, "scale": distribution.scale, "factor": distribution.factor}
+    )
 
 
-def _measure(parts: dict[str, Tensor], chart: Chart) -> Any:
-    return Table(**parts) if "points" in parts else Gaussian(**parts) if parts else Traced(chart)
+def _distribution(parts: dict[str, Tensor], space: ParameterSpace) -> Any:
+    return Discrete(**parts) if "points" in parts else Gaussian(**parts) if parts else Traced(space)
 
 
 def _probes(problem: Problem, fixed: Fixed) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..engine.draws import GivenNoise
 from ..engine.kernel import Kernel
-from ..engine.law import theta_law
 from ..engine.rollout import Batch
+from ..engine.sampler import theta_sampler
 from ..interface.instances import Theta
 from ..interface.oracle import Oracle
 from ..interface.problem import Problem
@@ -57,11 +57,11 @@ def averages(problem: Problem) -> Theta:
 
 def mean_of_draws(problem: Problem) -> Theta | None:
     """The mean θ over many seeded draws, in which a rare kind of problem shows too, unless no seed fixes them."""
-    law = theta_law(problem)
-    if law is None or not law.is_seeded():
+    sampler = theta_sampler(problem)
+    if sampler is None or not sampler.is_seeded():
         return None
-    n = max(min(_DRAWS, _NUMBERS_DRAWN // max(theta_size(problem), 1)), 1) // (1 if law.vectorised else 4) or 1
-    return {key: values.double().mean(0) for key, values in law.draw(n, 0).items()}
+    n = max(min(_DRAWS, _NUMBERS_DRAWN // max(theta_size(problem), 1)), 1) // (1 if sampler.vectorised else 4) or 1
+    return {key: values.double().mean(0) for key, values in sampler.draw(n, 0).items()}
 
 
 def random_numbers() -> Tensor:

@@ -54,9 +54,9 @@ def _curves(kernel: Kernel, theta: Theta, noise: list[Tensor], nudge: float = 0.
         with kernel.transition.context():
             start = torch.stack([problem.initial_point(trees.take(theta, i)) for i in range(n)])
         start = start + nudge * (1 + start.abs()) * torch.arange(1.0, 1 + problem.dimension).square().sin()
-    ledger, kept, _ = rollout(kernel, Batch(theta, n, noise=given, start=start, horizon=horizon), ["loss", "residual"])
+    stats, kept, _ = rollout(kernel, Batch(theta, n, noise=given, start=start, horizon=horizon), ["loss", "residual"])
     curves = torch.stack([kept["loss"].diff(dim=1, prepend=kept["loss"][:, :1]), kept["residual"]], -1).double()
-    return torch.where((torch.arange(curves.shape[1]) <= ledger["steps"][:, None])[..., None], curves, math.nan)
+    return torch.where((torch.arange(curves.shape[1]) <= stats["steps"][:, None])[..., None], curves, math.nan)
 
 
 def _within(first: Tensor, second: Tensor, share: float) -> Tensor:

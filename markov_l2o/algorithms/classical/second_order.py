@@ -77,10 +77,10 @@ class ConjugateGradients(Algorithm):
         return Conjugate(x + length * direction, new, beta * direction - new, torch.maximum(length.abs(), probe / 2))
 
 
-class Split(NamedTuple):
+class Splitting(NamedTuple):
     x: Tensor
     z: Tensor
-    measured: tuple[Tensor, ...]
+    calibrated: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,17 +95,17 @@ class DouglasRachford(Algorithm):
     relax: float = 1.0
     hessian: Tensor | None = None
 
-    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Split:
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Splitting:
         require_dense(oracle.problem)
         if self.hessian is not None:
-            return Split(x, x, ())
+            return Splitting(x, x, ())
         gradients = torch.stack([oracle.gradient(x + unit) for unit in torch.eye(len(x), dtype=x.dtype)])
-        return Split(x, x, self._factorised(gradients - oracle.gradient(x)))
+        return Splitting(x, x, self._factorised(gradients - oracle.gradient(x)))
 
-    def step(self, alpha: Alpha, oracle: Oracle, state: Split, eta: None) -> Split:
-        rho, damping = state.measured if self.hessian is None else self._factorised(self.hessian)
+    def step(self, alpha: Alpha, oracle: Oracle, state: Splitting, eta: None) -> Splitting:
+        rho, damping = state.calibrated if self.hessian is None else self._factorised(self.hessian)
         z = douglas_rachford(oracle, state.x, state.z, rho, self.relax, lambda v: v @ damping, sweeps=1)
-        return Split(oracle.prox(z, 1 / rho), z, state.measured)
+        return Splitting(oracle.prox(z, 1 / rho), z, state.calibrated)
 
     def _factorised(self, hessian: Tensor) -> tuple[Tensor, ...]:
         rho = hessian.diagonal().mean() if self.rho is None else hessian.new_full((), self.rho)

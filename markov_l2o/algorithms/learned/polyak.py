@@ -17,7 +17,7 @@ from ..secants import dot
 _MOST_GROUPS = 8
 
 
-class State(NamedTuple):
+class PolyakState(NamedTuple):
     """x is a running average of `point`, where the gradients are taken."""
 
     x: Tensor
@@ -55,11 +55,11 @@ class AveragedPolyak(MiniBatch):
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
         return self.basis.calibrate(problem, examples)
 
-    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> PolyakState:
         zero = x.new_zeros(())
-        return State(x, x, torch.zeros_like(x), zero, zero, zero)
+        return PolyakState(x, x, torch.zeros_like(x), zero, zero, zero)
 
-    def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: Tensor | None) -> State:
+    def step(self, alpha: Alpha, oracle: Oracle, state: PolyakState, eta: Tensor | None) -> PolyakState:
         problem, age = oracle.problem, state.age + 1
         gradient, scales = oracle.gradient(state.point, eta), _group_scales(alpha, problem)
         coefficients = self.basis.coefficients(alpha, problem, scales * gradient)
@@ -71,7 +71,7 @@ class AveragedPolyak(MiniBatch):
         velocity = torch.lerp(-size * direction, state.velocity, alpha["momentum"].sigmoid())
         point = state.point + velocity
         weight = (alpha["average"].exp() * 100 / age).clamp_max(1)
-        return State(torch.lerp(state.x, point, weight), point, velocity, loss, square, age)
+        return PolyakState(torch.lerp(state.x, point, weight), point, velocity, loss, square, age)
 
 
 def _group_scales(alpha: Alpha, problem: Problem) -> Tensor:

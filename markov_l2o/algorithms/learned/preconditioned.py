@@ -13,7 +13,7 @@ from ..bases import Dense
 from ..parameters import normal, require_smooth
 
 
-class State(NamedTuple):
+class Iterate(NamedTuple):
     x: Tensor
 
 
@@ -36,12 +36,12 @@ class PreconditionedGradientDescent(Algorithm):
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
         return Dense().calibrate(problem, examples)
 
-    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
-        return State(x)
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Iterate:
+        return Iterate(x)
 
-    def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: None) -> State:
+    def step(self, alpha: Alpha, oracle: Oracle, state: Iterate, eta: None) -> Iterate:
         root = alpha["basis"] * alpha["curvature"].rsqrt()
         smoothness = state.x.new_zeros(()) + (100.0 if oracle.smoothness is None else oracle.smoothness)
         rate = alpha["rate"].exp() / torch.where(alpha["calibrated"], 1.0, smoothness)
         whitened = oracle.gradient(state.x) @ root
-        return State(state.x - rate * (whitened + whitened @ alpha["W"]) @ root.T)
+        return Iterate(state.x - rate * (whitened + whitened @ alpha["W"]) @ root.T)

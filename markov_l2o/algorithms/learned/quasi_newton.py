@@ -19,7 +19,7 @@ from . import edges
 _FEATURES, _HIDDEN = 8, 16
 
 
-class State(NamedTuple):
+class QuasiNewtonState(NamedTuple):
     """x is the best point so far. Steps start at `anchor`. Gradients, `direction` and `secants` are in the basis."""
 
     x: Tensor
@@ -73,8 +73,8 @@ class QuasiNewton(Algorithm):
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
         moves = examples.end - examples.start
         clustered = (moves - moves.mean(0)).norm() < 0.6 * moves.norm()
-        measured = self.basis.calibrate(problem, examples) | {"jump": moves.mean(0) * clustered}
-        return measured | (edges.calibrate(problem, examples) if self.edges else {})
+        calibrated = self.basis.calibrate(problem, examples) | {"jump": moves.mean(0) * clustered}
+        return calibrated | (edges.calibrate(problem, examples) if self.edges else {})
 
     def _initial_matrix(self, alpha: Alpha, problem: Problem, x: Tensor) -> Callable[[Tensor], Tensor]:
         """The product with the preconditioner at x, in the basis."""
@@ -91,15 +91,15 @@ class QuasiNewton(Algorithm):
 
         return product
 
-    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> QuasiNewtonState:
         gradient, loss = self.basis.coefficients(alpha, oracle.problem, oracle.gradient(x)), oracle.loss(x)
         scale = alpha["first"].exp() * torch.where(alpha["calibrated"], 1.0, 1 / gradient.norm())
         jump = self.basis.coefficients(alpha, oracle.problem, alpha["jump"])
         direction = torch.where(alpha["jump"].any(), jump, -scale * _metric(alpha) * gradient)
         secants, one = Secants.empty(self.memory or (16 if len(x) <= 1024 else 4), x), torch.ones_like(loss)
-        return State(x, gradient, x, loss, gradient, direction, secants, scale, one, slack(loss), one)
+        return QuasiNewtonState(x, gradient, x, loss, gradient, direction, secants, scale, one, slack(loss), one)
 
-    def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: None) -> State:
+    def step(self, alpha: Alpha, oracle: Oracle, state: QuasiNewtonState, eta: None) -> QuasiNewtonState:
         s, metric = state.direction, _metric(alpha)
         move = self.basis.vector(alpha, oracle.problem, s)
         point = state.anchor + move
@@ -138,7 +138,7 @@ class QuasiNewton(Algorithm):
         stride, boost = _control(alpha, torch.cat([ratios.asinh(), logs, flags]), state.age)
 
         secants = state.secants.pushed(s, y, usable)
-        return State(
+        return QuasiNewtonState(
             x,
             x_gradient,
             anchor,

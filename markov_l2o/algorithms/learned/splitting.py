@@ -23,7 +23,7 @@ from ..sweeps import dense_damping, douglas_rachford
 from ..trials import keep_better
 
 
-class State(NamedTuple):
+class SplittingState(NamedTuple):
     """x is the best point so far. The splitting stands at `trial`, where `dual` is a subgradient of the penalty."""
 
     x: Tensor
@@ -73,13 +73,13 @@ class _Splitting(Algorithm):
         """The model after seeing that the step s changed the gradient by y."""
         return model
 
-    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> State:
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> SplittingState:
         guess = oracle.gradient(x).norm() / (1 + x.norm())
         scale = torch.where(alpha["calibrated"] | (guess == 0), 1.0, guess)
         zero, model = torch.zeros_like(x), self._first_model(alpha, oracle.problem, scale)
-        return State(x, x, zero, zero, zero, model, slack(oracle.loss(x)))
+        return SplittingState(x, x, zero, zero, zero, model, slack(oracle.loss(x)))
 
-    def step(self, alpha: Alpha, oracle: Oracle, state: State, eta: None) -> State:
+    def step(self, alpha: Alpha, oracle: Oracle, state: SplittingState, eta: None) -> SplittingState:
         problem, x, model = oracle.problem, state.x, state.model
         mean = self._trace(alpha, model) / len(x)
         # The best ρ varies between instances; it follows the sizes of the dual and the primal variable.
@@ -107,7 +107,7 @@ class _Splitting(Algorithm):
         overshot = ~better & (promised < -state.noise)
         ratio = (dot(s, y) / curvature).nan_to_num(1, 1, 1).clamp(0.05, 1e3)
         factor = torch.where(overshot, ratio.clamp_min(2), ratio ** alpha["rescale"].sigmoid())
-        return State(
+        return SplittingState(
             best,
             torch.where(finite, trial, x),
             torch.where(finite, rho * (mixed - trial), 0.0),

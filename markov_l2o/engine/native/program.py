@@ -21,7 +21,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Program:
-    """`slots` starts with the fields of the ledger, and ends with the fault: 0, or the number of a message from 1."""
+    """`slots` starts with the fields of the stats, and ends with the fault: 0, or the number of a message from 1."""
 
     inputs: Sequence[Array]
     noise: Sequence[Array]

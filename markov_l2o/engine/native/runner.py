@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..job import Job
-from ..ledger import Status
+from ..stats import Status
 from . import compiler
 from .layout import aligned
 from .products import RUNS_TOGETHER
@@ -59,7 +59,7 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
 
 
 class Native:
-    """`fields` names the ledger, whose arrays are the program's first slots."""
+    """`fields` names the stats, whose arrays are the program's first slots."""
 
     threaded = True
 
@@ -103,7 +103,7 @@ class Native:
         return max(min(size, _SHARD_BYTES // own_bytes), 1)
 
     def task(
-        self, runs: range, inputs: Sequence[Tensor], ledger: dict[str, Tensor], curves: dict[str, Tensor]
+        self, runs: range, inputs: Sequence[Tensor], stats: dict[str, Tensor], curves: dict[str, Tensor]
     ) -> "Task":
         """A task that reads and writes these tensors in place. Those of `inputs` have contiguous rows."""
         # With noise, all runs wait for their next η together, and so each needs memory of its own.
@@ -111,7 +111,7 @@ class Native:
         task = Task(self, aligned(capacity * self.work_bytes), runs)
         task.set(**self._settings, memory=task.memory.ctypes.data, capacity=capacity, end=runs.stop, pause=2**62)
         task.link("inputs", inputs, self._inputs, runs.start)
-        task.link("results", list(ledger.values()), [self._fields[name] for name in ledger], 0)
+        task.link("results", list(stats.values()), [self._fields[name] for name in stats], 0)
         task.link(
             "curves",
             [table.transpose(0, 1) for table in curves.values()],
@@ -123,8 +123,8 @@ class Native:
         return task
 
     def run(self, job: Job, runs: range, inputs: Sequence[Tensor]) -> None:
-        task = self.task(runs, [_with_contiguous_rows(leaf) for leaf in inputs], job.ledger, job.curves)
-        status = job.ledger["status"].numpy()[runs.start : runs.stop]
+        task = self.task(runs, [_with_contiguous_rows(leaf) for leaf in inputs], job.stats, job.curves)
+        status = job.stats["status"].numpy()[runs.start : runs.stop]
         status[:], taken = Status.RUNNING.value, 0
         while not job.cancelled and len(waiting := np.flatnonzero(status == Status.RUNNING.value)):
             if job.noise is not None:

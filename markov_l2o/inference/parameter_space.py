@@ -13,7 +13,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
-from ..engine.law import Law, latent_sites
+from ..engine.sampler import Sampler, latent_sites
 from ..interface.algorithm import Algorithm, Alpha
 from ..interface.problem import Problem
 from ..utils import trees
@@ -48,25 +48,25 @@ class _Place(Messenger):
 
 
 @dataclass(frozen=True, eq=False)
-class Chart:
-    """α as a function of a latent vector z. Sites in `frozen` and entries in `measured` are not part of z."""
+class ParameterSpace:
+    """α as a function of a latent vector z. Sites in `frozen` and entries in `calibrated` are not part of z."""
 
     problem: Problem
     algorithm: Algorithm
-    measured: Alpha = field(default_factory=dict)
+    calibrated: Alpha = field(default_factory=dict)
     frozen: Values = field(default_factory=dict)
 
     @cached_property
-    def law(self) -> Law:
-        law = Law(partial(self.algorithm.prior, self.problem), "prior", self.problem.dtype)
-        if not law.replayable:
+    def sampler(self) -> Sampler:
+        sampler = Sampler(partial(self.algorithm.prior, self.problem), "prior", self.problem.dtype)
+        if not sampler.replayable:
             raise MistakeError("prior draws random numbers outside pyro.sample; build modules once, in __init__")
-        return law
+        return sampler
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
         """The unconstrained shape of each free site."""
-        free = {name: site for name, site in self.law.sites.items() if name not in self.frozen}
+        free = {name: site for name, site in self.sampler.sites.items() if name not in self.frozen}
         return {name: self._coordinates(site).shape for name, site in free.items()}
 
     @property
@@ -75,12 +75,12 @@ class Chart:
 
     @property
     def discrete(self) -> bool:
-        return any(_transform(self.law.sites[name]) is None for name in self.shapes)
+        return any(_transform(self.sampler.sites[name]) is None for name in self.shapes)
 
     @property
     def gaussian(self) -> bool:
         """Whether z has independent normal entries under the algorithm's own prior."""
-        return self.law.vectorised and all(_normal(self.law.sites[name]["fn"]) for name in self.shapes)
+        return self.sampler.vectorised and all(_normal(self.sampler.sites[name]["fn"]) for name in self.shapes)
 
     def split(self, z: Tensor) -> Values:
         parts = z.split([shape.numel() for shape in self.shapes.values()]) if self.shapes else ()
@@ -89,14 +89,14 @@ class Chart:
     def join(self, coordinates: Values) -> Tensor:
         return torch.cat([torch.zeros(0).double(), *(coordinates[name].flatten() for name in self.shapes)])
 
-    def freezing(self, coordinates: Values) -> "Chart":
+    def freezing(self, coordinates: Values) -> "ParameterSpace":
         return replace(self, frozen=self.frozen | coordinates)
 
     def alpha(self, z: Tensor) -> Alpha:
         return self.alpha_at(self.split(z))
 
     def alpha_at(self, coordinates: Values) -> Alpha:
-        return trees.cast(self._trace(coordinates).nodes["_RETURN"]["value"] | self.measured, self.problem.dtype)
+        return trees.cast(self._trace(coordinates).nodes["_RETURN"]["value"] | self.calibrated, self.problem.dtype)
 
     def log_density(self, z: Tensor, program: Callable[[], Any] | None = None) -> Tensor:
         """The density at z of the algorithm's own prior, or of another program on its sites, from whole traces."""
@@ -115,7 +115,7 @@ class Chart:
 
     def log_prob(self, values: Values) -> Tensor:
         """The density of the algorithm's own prior at these values of its sites."""
-        trace = self._run(self.law.program, poutine.condition(data=values))
+        trace = self._run(self.sampler.program, poutine.condition(data=values))
         with Promote(torch.float64):
             return torch.stack(
                 [trace.nodes[name]["fn"].log_prob(trace.nodes[name]["value"]).sum() for name in values]
@@ -123,12 +123,12 @@ class Chart:
 
     def encode(self, values: Values) -> Tensor:
         """The z at which the sites have these values."""
-        trace = self._run(self.law.program, poutine.condition(data=values))
+        trace = self._run(self.sampler.program, poutine.condition(data=values))
         return self.join({name: self._coordinates(trace.nodes[name]) for name in self.shapes})
 
     def draw(self, program: Callable[[], Any] | None = None) -> Tensor:
         """One z from the algorithm's own prior, or from another program on its sites."""
-        sites = latent_sites(self._run(program or self.law.program, Messenger()))
+        sites = latent_sites(self._run(program or self.sampler.program, Messenger()))
         return self.encode({name: site["value"] for name, site in sites.items()})
 
     @cached_property
@@ -142,12 +142,12 @@ class Chart:
         centre = draws.median(0).values
         centres, spreads = self.split(centre), self.split(1.5 * (draws - centre).abs().median(0).values)
         for name in self.shapes:
-            if (site := _normal(self.law.sites[name]["fn"])) and self.law.vectorised:
+            if (site := _normal(self.sampler.sites[name]["fn"])) and self.sampler.vectorised:
                 centres[name], spreads[name] = site.loc.double(), site.scale.double()
         return self.join(centres), self.join(spreads).clamp_min(1e-12)
 
     def _trace(self, coordinates: Values) -> Any:
-        return self._run(self.law.program, _Place(self.frozen | coordinates))
+        return self._run(self.sampler.program, _Place(self.frozen | coordinates))
 
     @staticmethod
     def _run(program: Callable[[], Any], handler: Messenger) -> Any:

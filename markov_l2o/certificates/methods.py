@@ -15,7 +15,7 @@ from ..bounds.numerics import Array
 from .theorems import EXPECTED_COMPLEXITY, Hedged, Theorem
 
 
-class Route(ABC):
+class Method(ABC):
     averages: ClassVar[bool] = False
     """Whether the certificate is about a posterior's average, for which only means and shares are certified."""
     default_theorem: ClassVar[Theorem | None] = Hedged()
@@ -28,7 +28,7 @@ class Route(ABC):
     def record(self) -> dict[str, Any]:
         """The method in words, and the price of learning."""
 
-    def method(self, theorem: Theorem | None, binary: bool) -> str:
+    def bound_name(self, theorem: Theorem | None, binary: bool) -> str:
         return str(theorem or Hedged())
 
     def mean(self, values: Array) -> float:
@@ -40,7 +40,7 @@ class Route(ABC):
 
 
 @dataclass(frozen=True)
-class Fresh(Route):
+class Fresh(Method):
     """An algorithm that the problems did not shape, or one that they picked from a finite family with this `weight`."""
 
     weight: float = 1.0
@@ -53,7 +53,7 @@ class Fresh(Route):
             return bounds.clopper_pearson(int(values.sum()), len(values), delta * self.weight)
         return bounds.betting(values, delta * self.weight)
 
-    def method(self, theorem: Theorem | None, binary: bool) -> str:
+    def bound_name(self, theorem: Theorem | None, binary: bool) -> str:
         return str(theorem or ("Clopper-Pearson" if binary else "betting bound"))
 
     def floor(self, n: int, delta: float) -> float:
@@ -66,7 +66,7 @@ class Fresh(Route):
 
 
 @dataclass(frozen=True)
-class OneDraw(Route):
+class OneDraw(Method):
     """One α drawn from the posterior, which pays its own ln(dρ/dπ)(α)."""
 
     log_ratio: float
@@ -80,7 +80,7 @@ class OneDraw(Route):
 
 
 @dataclass(frozen=True, eq=False)
-class FinitePosterior(Route):
+class FinitePosterior(Method):
     """The posterior over a finite family. Values have a row for each candidate."""
 
     weights: Array
@@ -99,7 +99,7 @@ class FinitePosterior(Route):
 
 
 @dataclass(frozen=True)
-class ContinuousPosterior(Route):
+class ContinuousPosterior(Method):
     """The posterior itself, from one fresh α for each training problem.
 
     Those runs only estimate the posterior's mean of each statistic, so half of δ goes to bounding these means first.
@@ -121,13 +121,13 @@ class ContinuousPosterior(Route):
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """A route with one claim's share of δ.
+    """A method with one claim's share of δ.
 
     `distinct` marks the instances that are neither copies nor known to the algorithm, if there are others. A repeat
     may be an accident or a problem that really recurs, so the worse of the two readings is reported.
     """
 
-    route: Route
+    method: Method
     delta: float
     distinct: NDArray[np.bool_] | None = None
 
@@ -137,7 +137,7 @@ class Evidence:
     def upper(self, values: NDArray[Any], theorem: Theorem | None, binary: bool, parts: int = 1) -> float:
         """The bound, as one of `parts` that hold together."""
         readings = self.readings(values.astype(np.float64))
-        return max(self.route.upper(reading, theorem, self.delta / parts, binary) for reading in readings)
+        return max(self.method.upper(reading, theorem, self.delta / parts, binary) for reading in readings)
 
     def mean(self, values: Array) -> float:
-        return self.route.mean(self.readings(values)[0])
+        return self.method.mean(self.readings(values)[0])

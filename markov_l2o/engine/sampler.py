@@ -55,7 +55,7 @@ class _AsWritten(Messenger):
             )
 
 
-class Law:
+class Sampler:
     """The law of what `program` returns.
 
     If all its randomness is in independent sites, each site is drawn for a whole batch, and the captured rest of the
@@ -241,6 +241,6 @@ class Law:
         return True
 
 
-def theta_law(problem: Problem) -> Law | None:
+def theta_sampler(problem: Problem) -> Sampler | None:
     """The law of θ, unless the problem holds its own instances."""
-    return Law(problem.theta, "theta", problem.dtype) if callable(problem.theta) else None
+    return Sampler(problem.theta, "theta", problem.dtype) if callable(problem.theta) else None

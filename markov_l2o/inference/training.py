@@ -43,7 +43,7 @@ def checkpoints_kept() -> Iterator[None]:
 
 
 @dataclass
-class Workshop:
+class Training:
     """`spent` counts modelled seconds, not a clock's, so that one seed gives one result on any machine.
 
     Training is deterministic, so resuming means running it again with the costly results read from the `journal`.

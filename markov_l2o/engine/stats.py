@@ -1,0 +1,80 @@
+"""What is folded along one run, so that functionals and events need no stored trajectory."""
+
+import enum
+import math
+
+import torch
+from torch import Tensor
+
+from ..interface.oracle import Oracle, slack
+
+Stats = dict[str, Tensor]
+
+
+class Status(enum.IntEnum):
+    RUNNING = 0
+    SOLVED = 1
+    TIMED_OUT = 2
+    DIVERGED = 3
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+def _observe(oracle: Oracle, x: Tensor, steps: Tensor, horizon: Tensor) -> Stats:
+    residual, met = oracle.problem.rule.check(oracle, x)
+    loss = oracle.objective(x)
+    if oracle.problem.penalty is not None:
+        met = met & (loss < math.inf)
+    status = torch.where(met, Status.SOLVED.value, (steps >= horizon) * Status.TIMED_OUT.value)
+    finite = (oracle.loss(x) + x.sum()).abs() < math.inf
+    status = torch.where(finite, status, Status.DIVERGED.value)
+    return {"status": status, "steps": steps, "x": x, "loss": loss, "residual": residual}
+
+
+def _stationarity(oracle: Oracle, x: Tensor) -> Tensor:
+    return oracle.stationarity(x) if oracle.problem.differentiable else x.new_full((), math.nan)
+
+
+def initial_stats(oracle: Oracle, x: Tensor, horizon: Tensor, detailed: bool) -> Stats:
+    """The stats at t = 0. Only detailed ones hold the oracle calls and what the events need."""
+    stats = _observe(oracle, x, torch.zeros_like(horizon), horizon)
+    stats |= {"horizon": horizon, "first_loss": stats["loss"], "first_residual": stats["residual"]}
+    for test in oracle.problem.penalty.requires.values() if oracle.problem.penalty else ():
+        stats["status"] = torch.where(test(oracle.theta), stats["status"], Status.DIVERGED.value)
+    optimum = oracle.problem.optimum
+    if optimum is not None:
+        stats["optimum"] = torch.as_tensor(optimum(oracle.theta) if callable(optimum) else optimum, dtype=x.dtype)
+    if detailed:
+        zero = x.new_zeros(())
+        stats |= {
+            "calls": zero + oracle.memo.calls,
+            "descent": zero + math.inf,
+            "relative_error": zero,
+            "radius": zero,
+            "stationarity": _stationarity(oracle, x),
+            "first_stationarity": _stationarity(oracle, x),
+            "rest": stats["steps"],
+            "longest_rest": stats["steps"],
+        }
+    return stats
+
+
+def updated_stats(stats: Stats, oracle: Oracle, x: Tensor) -> Stats:
+    """The stats after a step to x."""
+    new = _observe(oracle, x, stats["steps"] + 1, stats["horizon"])
+    if "calls" in stats:
+        distance, stationarity = (x - stats["x"]).norm(), _stationarity(oracle, x)
+        stalled = distance == 0
+        rest = torch.where(stalled & (stationarity != 0), stats["rest"] + 1, 0)
+        descent = (stats["loss"] - new["loss"] + slack(stats["loss"])) / (distance * distance)
+        new |= {
+            "calls": stats["calls"] + oracle.memo.calls,
+            "descent": torch.minimum(stats["descent"], torch.where(stalled, math.inf, descent)),
+            "relative_error": torch.maximum(stats["relative_error"], torch.where(stalled, 0, stationarity / distance)),
+            "radius": torch.maximum(stats["radius"], (x - oracle.problem.initial_point(oracle.theta)).norm()),
+            "stationarity": stationarity,
+            "rest": rest,
+            "longest_rest": torch.maximum(stats["longest_rest"], rest),
+        }
+    return stats | new
