@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from .api.sample import sample
     from .certificates.certificate import Certificate, Claim
     from .engine.kernel import SlowPathWarning
-    from .inference.deployment import Deploy
     from .inference.elbo import ELBO
+    from .inference.posterior import Deploy
     from .interface.algorithm import Algorithm, Examples, Fixed, module_prior
     from .interface.oracle import Oracle
     from .interface.problem import Problem
@@ -36,7 +36,7 @@ _HOMES = {
     ".api.sample": "sample",
     ".certificates.certificate": "Certificate Claim",
     ".engine.kernel": "SlowPathWarning",
-    ".inference.deployment": "Deploy",
+    ".inference.posterior": "Deploy",
     ".interface.oracle": "Oracle",
     ".interface.problem": "Problem",
     ".process": "events functionals",

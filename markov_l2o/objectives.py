@@ -1,18 +1,22 @@
-"""What SVI minimises. `learn(objective=...)` also takes any functional or event, which gets the default bound.
+"""What every stage of learning minimises.
 
+`learn(objective=...)` also takes any functional or event, which gets the default bound.
 The claim of the same name is then bounded by the same theorem. A `lam` that is left out is chosen without looking at
 the certification problems.
 """
 
 from .certificates.convergence import ConvergenceConditions
-from .certificates.questions import Mean
+from .certificates.questions import Mean, Seconds
 from .certificates.theorems import Catoni, Hoeffding
 from .process import functionals
 
 
 def default() -> Mean:
-    """The bound (B) on the mean stopping time."""
-    return Mean(functionals.stopping_time)
+    """The bound (B) on the mean stopping time. Between algorithms, the fewer seconds win.
+
+    For the fewest steps whatever they cost, pass `objective="stopping_time"`.
+    """
+    return Seconds(functionals.stopping_time)
 
 
 def stopping_time_theorem(lam: float | None = None) -> Mean:

@@ -144,7 +144,7 @@ def budget(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | Non
                 c=_BOUND,
                 label="certified band",
             )
-        elif claim.details.keys() == {"p"} and np.isfinite(claim.bound):
+        elif claim.details.keys() - {"levels", "budgets"} == {"p"} and np.isfinite(claim.bound):
             ax.plot(
                 claim.bound,
                 claim.details["p"],

@@ -1,5 +1,7 @@
 """What learning hands back: an algorithm that is ready to use, with its certificate."""
 
+import html
+import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,15 +9,17 @@ from typing import Any
 import cloudpickle
 import torch
 
+from .algorithms.catalogue import classical_algorithm
 from .certificates.certificate import printable
 from .engine.kernel import Engine, Kernel
-from .interface.algorithm import Algorithm, Alpha, Fixed
+from .interface.algorithm import Algorithm, Alpha, Deploys, Fixed, as_algorithm
 from .interface.seen import Seen, marked, note_numbers
 from .process.inference_data import from_algorithms
 from .solution import Solution, Solving
 from .storage.contents import Contents
 from .storage.export import exported
 from .storage.files import save
+from .timing import Timing, compare
 from .utils.files import write_all
 
 
@@ -24,7 +28,7 @@ class Solver(Contents):
     """`deployed` is the algorithm that `certificate` is about. `prior` and `posterior` can be sampled like any other.
 
     `history` holds SVI's loss at each step: a noisy estimate of minus the ELBO, and never a certificate.
-    `parameters` are the fitted guide's, by name.
+    `parameters` are the fitted guide's, by name. `timing` is the `time` beside the baseline of `learn`, if any.
     """
 
     _kernel: Kernel = field(init=False)
@@ -89,6 +93,11 @@ class Solver(Contents):
             way = self._ways[device, engine] = Solving(kernel, self.certificate)
         return way(theta, seed, start, max_steps)
 
+    def time(self, baseline: Algorithm | Deploys | None = None) -> Timing:
+        """Measure the seconds of a batch beside those of `baseline`, by default the usual classical algorithm."""
+        rival = classical_algorithm(self.problem) if baseline is None else as_algorithm(baseline)
+        return compare(self._kernel, Kernel(self.problem, rival, detailed=False, engine=self.forced_engine))
+
     def export(self, folder: str | Path, name: str | None = None) -> list[Path]:
         """Write the solver as C99 that needs only libm: NAME.h, NAME.c and certificate.json. Return their paths.
 
@@ -115,10 +124,11 @@ class Solver(Contents):
         return from_algorithms(self.problem, {"prior": self.prior, "posterior": self.posterior}, draws, seed)
 
     def __repr__(self) -> str:
-        return printable(f"Solver: {self.deployed.label()} for {self.problem.name}\n\n{self.certificate}")
+        timing = f"\n\n{textwrap.fill(str(self.timing), 100)}" if self.timing else ""
+        return printable(f"Solver: {self.deployed.label()} for {self.problem.name}\n\n{self.certificate}{timing}")
 
     def _repr_html_(self) -> str:
-        return self.certificate._repr_html_()
+        return self.certificate._repr_html_() + (f"<p>{html.escape(str(self.timing))}</p>" if self.timing else "")
 
 
 def _unpickle(payload: bytes) -> Solver:

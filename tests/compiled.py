@@ -6,7 +6,7 @@ from markov_l2o.engine.capture import capture
 from markov_l2o.engine.graph import Graph
 from markov_l2o.engine.job import Job
 from markov_l2o.engine.native.program import lower
-from markov_l2o.engine.native.runner import Native
+from markov_l2o.engine.native.runner import Native, generate
 from markov_l2o.engine.tape import Batched
 
 
@@ -19,7 +19,7 @@ def engines(function, example):
     graph = capture(begin, example)
     names = ["status", "steps", *range(len(graph.outputs) - 2)]
     carried = [type(value)(value.shape, value.dtype) for value in graph.outputs]
-    native = Native(lower(graph, Graph(carried, [], carried), len(names), 0), names)
+    native = Native(generate(lower(graph, Graph(carried, [], carried), len(names), 0)), names)
     like = {name: torch.empty(value.shape, dtype=value.dtype) for name, value in zip(names, carried, strict=True)}
 
     def compiled(*batch):

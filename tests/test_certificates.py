@@ -90,7 +90,7 @@ def test_without_a_stopping_rule_reaching_t_max_is_no_failure():
 def test_a_continuous_posterior_can_be_certified_on_either_kind_of_problem():
     solver = ml.learn(scalar(), Rate(), n_prior=0, deploy=ml.Deploy.POSTERIOR)
     truth = ml.sample(scalar(), solver, 20_000, keep=()).stopping_time.mean()
-    ours, prior = solver.posterior.distribution.law, solver.prior.distribution.law
+    ours, prior = solver.posterior.distribution.normal, solver.prior.distribution.normal
     assert solver.certificate.about["kl"] == pytest.approx(float(torch.distributions.kl_divergence(ours, prior)))
     assert (
         truth
@@ -119,7 +119,7 @@ def test_a_certificate_says_what_it_is_about(ridge_solver):
     ):
         assert words in text
     data = json.loads(json.dumps(ridge_solver.certificate.to_dict(), allow_nan=False))
-    assert list(data["claims"]) == ["stopping_time", "solved", "rate", "convergence_conditions"]
+    assert list(data["claims"]) == ["stopping_time", "solved", "rate", "convergence_conditions", "budget"]
     assert ml.Certificate.from_dict(data).to_dict() == data
 
 

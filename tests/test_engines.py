@@ -259,9 +259,9 @@ def test_ctrl_c_stops_endless_runs(instances):
 
 def test_one_build_serves_every_alpha():
     ml.sample(scalar(), ml.Fixed(Rate(), {"rate": torch.tensor(0.7)}), 2)
-    builds = compiler.library.cache_info().misses
+    builds = compiler._library.cache_info().misses
     runs = ml.sample(scalar(), ml.Fixed(Rate(), {"rate": torch.tensor(0.75)}), 20)
-    assert compiler.library.cache_info().misses == builds
+    assert compiler._library.cache_info().misses == builds
     assert torch.equal(runs.stopping_time, scalar_steps(runs.theta["c"], 0.75))
 
 

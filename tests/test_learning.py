@@ -189,7 +189,7 @@ def test_a_large_alpha_is_learned_pathwise(n_prior):
         t_max=100,
     )
     solver = ml.learn(problem, Neural(), n_prior=n_prior)
-    total = 1000 * solver.certificate["stopping_time"].empirical
+    total = solver.certificate.n * solver.certificate["stopping_time"].empirical
     assert total == pytest.approx(round(total), abs=1e-6)  # True stopping times, not the smooth stand-in.
     assert solver.certificate["stopping_time"].bound < 0.7 * ml.sample(problem, Neural(), 200).stopping_time.mean()
 
@@ -253,8 +253,8 @@ def test_learn_runs_the_public_model_and_elbo(monkeypatch):
         pyro.infer.SVI, "step", lambda svi, n: pairs.add((svi.model, type(svi.loss.__self__))) or step(svi, n)
     )
     ml.learn(scalar(), Rate(), n_prior=20, n=20)
-    ((model, elbo),) = pairs
-    assert elbo is ml.ELBO and type(model) is type(ml.model(scalar(), Rate(), objective=ml.objectives.default()))
+    public = type(ml.model(scalar(), Rate(), objective=ml.objectives.default()))
+    assert len(pairs) > 2 and {(type(model), elbo) for model, elbo in pairs} == {(public, ml.ELBO)}
 
 
 def test_the_models_factor_is_the_bounds():

@@ -88,4 +88,6 @@ def test_a_tolerance_that_no_run_reaches_is_diagnosed():
 
 
 def test_no_dense_preconditioner_is_offered_where_it_cannot_fit():
-    assert not any(isinstance(candidate.basis, Dense) for candidate in default_menu(scalar(**HUGE)).candidates)
+    start = torch.ones(2, (problem := scalar(**HUGE)).dimension, dtype=torch.float64)
+    candidates = default_menu(problem).candidates(ml.Examples(start, 0 * start, lambda points: points))
+    assert candidates and not any(isinstance(candidate.basis, Dense) for candidate in candidates)

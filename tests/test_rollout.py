@@ -52,7 +52,7 @@ def test_any_batch_gives_each_run_its_closed_form(curvatures, t_max):
 @pytest.mark.parametrize("engine", ["native", "torch"])
 def test_curves_are_right_across_shards(engine, monkeypatch):
     monkeypatch.setattr("markov_l2o.engine.kernel._NUMBERS_PER_OPERATION", 8)
-    monkeypatch.setattr("markov_l2o.engine.native.runner._OPERATIONS_PER_SHARD", 1)
+    monkeypatch.setattr("markov_l2o.engine.native.runner._SECONDS_PER_SHARD", 0)
     runs = ml.sample(scalar(), GradientDescent(1.0), 300, keep=["iterates", "theta"], engine=engine)
     powers = torch.minimum(torch.arange(51), runs.steps[:, None])
     assert torch.equal(runs.stopping_time, scalar_steps(runs.theta["c"]))

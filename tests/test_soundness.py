@@ -52,7 +52,7 @@ def test_no_two_stages_share_a_problem_whatever_the_seed():
     ml.certify(scalar(), solver, 50, seed=7, claims=spy(problems))
     ml.learn(scalar(), solver.posterior, n_prior=0, n=50, seed=7, claims=spy(problems))
     problems += ml.sample(scalar(), solver, 50, seed=7).theta["c"].tolist()
-    assert len(problems) == len(set(problems)) == 225
+    assert len(problems) == len(set(problems)) == 200
 
 
 def test_a_prior_that_is_moved_to_an_earlier_result_meets_new_problems():
@@ -178,7 +178,7 @@ def test_failed_runs_score_worst_in_every_claim(update):
     certificate = ml.certify(
         scalar(), Simple(lambda x, oracle: update(x)), 30, claims=[*ml.claims.DEFAULT, *flattering]
     )
-    assert [claim.bound for claim in certificate.values()] == [50, 0, 1, 0, 7, 0, 50, math.inf]
+    assert [claim.bound for claim in certificate.values()] == [50, 0, 1, 0, math.inf, 7, 0, 50, math.inf]
 
 
 def test_nan_never_counts_as_solved():
@@ -222,7 +222,7 @@ def test_the_certificate_is_that_of_the_deployed_alpha_with_its_own_density_rati
     gammas, weights = bounds.hedge(0.9)
     losses = [bounds.log_loss(times / 50, gamma).mean() for gamma in gammas]
     assert claim.empirical == pytest.approx(float(times.mean()), rel=1e-12)
-    assert claim.bound == pytest.approx(50 * bounds.hedged(losses, gammas, weights, 300, ratio, 0.0125), rel=1e-9)
+    assert claim.bound == pytest.approx(50 * bounds.hedged(losses, gammas, weights, 300, ratio, 0.01), rel=1e-9)
 
 
 def test_what_was_certified_cannot_be_changed_afterwards():

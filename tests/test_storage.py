@@ -13,6 +13,8 @@ from test_programs import Schedule
 from toys import NoisyMomentum, Rate, ridge, scalar
 
 import markov_l2o as ml
+from markov_l2o.algorithms.catalogue import LEARNED
+from markov_l2o.storage import graphs
 
 DATA = Path(__file__).parent / "data"
 LOSS = ridge().loss
@@ -228,3 +230,31 @@ def test_no_instance_is_written_to_the_file(tmp_path):
     c = torch.rand(60, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) / 2 + 0.4
     ml.learn(scalar({"c": c}), Rate()).save(tmp_path / "solver")
     assert not any(value.tobytes() in (tmp_path / "solver").read_bytes() for value in c.numpy())
+
+
+@pytest.mark.parametrize("name", [*LEARNED, "safeguard", "learned start"])
+def test_a_solver_outlives_a_change_to_its_built_in_algorithm(name, tmp_path, monkeypatch):
+    problem = ml.problems.lasso(12, 8) if "proximal" in name else ridge(t_max=60)
+    if name == "averaged-polyak":
+        problem = ml.problems.network_minibatch(4).replace(t_max=40)
+    wrapped = {"safeguard": ml.algorithms.Safeguard, "learned start": ml.algorithms.LearnedStart}
+    algorithm = wrapped[name](ml.algorithms.QuasiNewton()) if name in wrapped else LEARNED[name]()
+    with warnings.catch_warnings(action="ignore"):
+        solver = ml.learn(problem, algorithm, n_prior=100, n=20, effort=0.01)
+    solver.save(tmp_path / "solver")
+    assert type(ml.load(tmp_path / "solver", problem).algorithm) is type(algorithm)
+    before = [ml.sample(problem, each, 10) for each in (solver, solver.posterior)]
+
+    monkeypatch.setattr(type(algorithm), "step", lambda self, alpha, oracle, state, eta: state)
+    ml.load(tmp_path / "solver", problem).save(tmp_path / "again")
+    loaded = ml.load(tmp_path / "again", problem)
+    assert loaded.algorithm.label() == algorithm.label() and loaded.engine == "native"
+    for then, now in zip(before, [ml.sample(problem, each, 10) for each in (loaded, loaded.posterior)], strict=True):
+        assert torch.equal(now.steps, then.steps) and torch.equal(now.oracle_calls, then.oracle_calls)
+        torch.testing.assert_close(now.x, then.x)
+
+
+@pytest.mark.parametrize("name", ["aten.from_file.default", "aten.add.out", "prims.add.default"])
+def test_a_saved_program_holds_only_pure_operations(name):
+    with pytest.raises(ValueError, match="may not use"):
+        graphs.from_data({"values": [], "inputs": [], "outputs": [], "calls": [[name, [], {}, []]]})

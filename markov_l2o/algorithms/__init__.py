@@ -4,11 +4,14 @@ from .bases import Cosine, Dense, Diagonal
 from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
 from .classical.second_order import LBFGS, ConjugateGradients, DouglasRachford
 from .classical.stochastic import SGD, Adam, PolyakSGD
+from .learned.message_passing import MessagePassing
 from .learned.neural import CoordinatewiseNetwork
+from .learned.neural_secant import NeuralSecant
 from .learned.polyak import AveragedPolyak
 from .learned.preconditioned import PreconditionedGradientDescent
 from .learned.quasi_newton import QuasiNewton
 from .learned.splitting import ProximalNewton, ProximalSplitting
+from .learned.start import LearnedStart
 from .safeguard import Safeguard
 
 __all__ = [
@@ -26,7 +29,10 @@ __all__ = [
     "DouglasRachford",
     "GradientDescent",
     "HeavyBall",
+    "LearnedStart",
+    "MessagePassing",
     "Nesterov",
+    "NeuralSecant",
     "PolyakSGD",
     "PreconditionedGradientDescent",
     "ProximalNewton",

@@ -1,7 +1,7 @@
 """Bases in which a learned preconditioner is diagonal, and the curvature that prior problems show in each."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -13,10 +13,12 @@ from torch import Tensor
 from ..interface.algorithm import Alpha, Examples
 from ..interface.problem import Problem
 from ..utils.errors import MistakeError
+from .scales import coordinate_scales
 
 DENSE_LIMIT = 2000
 """The largest dimension for a dense preconditioner. Its memory grows as d², and the time to fit it as d³."""
 
+_MOST_EXAMPLES = 32
 _MOST_PROBE_NUMBERS = 2**22
 """Measuring a curvature holds about ten arrays of this size."""
 
@@ -31,32 +33,54 @@ def require_dense(problem: Problem) -> None:
 
 @dataclass(frozen=True)
 class Basis(ABC):
-    """An orthonormal basis. Its entries of α are `curvature`, one number for each direction, and `calibrated`."""
+    """An orthonormal basis. Its entries of α are `curvature`, one number for each direction, and `calibrated`.
+
+    A `scaled` one is orthonormal after each coordinate has been divided by its natural scale, the entry `scale`.
+    """
+
+    scaled: bool = False
 
     def fits(self, problem: Problem) -> bool:
         return True
 
     @abstractmethod
-    def coefficients(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
-        """The coordinates of `vector`, along its last axis."""
+    def rotated(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
+        """The coordinates of a scaled `vector`, along its last axis."""
 
     @abstractmethod
+    def unrotated(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
+        """The inverse of `rotated`."""
+
+    def coefficients(self, alpha: Alpha, problem: Problem, gradient: Tensor) -> Tensor:
+        """The coordinates of a gradient."""
+        return self.rotated(alpha, problem, gradient * alpha["scale"] if "scale" in alpha else gradient)
+
     def vector(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
-        """The inverse of `coefficients`."""
+        """The move with these coordinates. It is the transpose of `coefficients`."""
+        move = self.unrotated(alpha, problem, coefficients)
+        return move * alpha["scale"] if "scale" in alpha else move
 
     def uncalibrated(self, problem: Problem) -> Alpha:
         return {"curvature": torch.ones(problem.dimension), "calibrated": torch.tensor(False)}
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        if not self.scaled:
+            return self._curvature(problem, examples)
+        scale = coordinate_scales(problem, examples)
+        start, end = examples.start / scale, examples.end / scale
+        scaled = replace(examples, start=start, end=end, gradients=lambda u: scale * examples.gradients(scale * u))
+        return self._curvature(problem, scaled) | {"scale": scale}
+
+    def _curvature(self, problem: Problem, examples: Examples) -> Alpha:
         """The scaling that gives each row of the Hessian the same length (Ruiz, 2001), estimated from random signs."""
-        count = min(len(examples.end), max(4, 2**17 // problem.dimension))
+        count = min(len(examples.end), _MOST_EXAMPLES, max(4, 2**17 // problem.dimension))
         curvature = examples.end.new_ones(problem.dimension)
         for probes in (4, 4, 4, 16):
             probes = min(probes, max(4, _MOST_PROBE_NUMBERS // (count * problem.dimension)))
             signs = torch.randint(2, (count, probes, problem.dimension)) * 2 - 1
-            directions = self.vector({}, problem, signs * curvature.rsqrt())
+            directions = self.unrotated({}, problem, signs * curvature.rsqrt())
             size = directions.square().mean().sqrt()
-            responses = size * self.coefficients({}, problem, _responses(examples, directions / size))
+            responses = size * self.rotated({}, problem, _responses(examples, directions / size))
             curvature = _entries(responses.square().mean(1).sqrt().mean(0) * curvature.sqrt())["curvature"]
         return _entries(curvature)
 
@@ -82,10 +106,10 @@ def _entries(curvature: Tensor) -> Alpha:
 class Diagonal(Basis):
     """The coordinates themselves."""
 
-    def coefficients(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
+    def rotated(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
         return vector
 
-    def vector(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
+    def unrotated(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
         return coefficients
 
 
@@ -96,10 +120,10 @@ class Cosine(Basis):
         shape = problem.shapes
         return not isinstance(shape, dict) and len(shape) > 0 and 8 <= min(shape[-2:]) <= max(shape[-2:]) <= 4096
 
-    def coefficients(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
+    def rotated(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
         return self._transform(problem, vector, inverse=False)
 
-    def vector(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
+    def unrotated(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
         return self._transform(problem, coefficients, inverse=True)
 
     def _transform(self, problem: Problem, flat: Tensor, inverse: bool) -> Tensor:
@@ -124,19 +148,27 @@ class Dense(Basis):
     def fits(self, problem: Problem) -> bool:
         return problem.dimension <= DENSE_LIMIT
 
-    def coefficients(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
+    def rotated(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
         return vector @ alpha["basis"]
 
-    def vector(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
+    def unrotated(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
         return coefficients @ alpha["basis"].T
 
     def uncalibrated(self, problem: Problem) -> Alpha:
         require_dense(problem)
         return super().uncalibrated(problem) | {"basis": torch.eye(problem.dimension)}
 
-    def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+    def _curvature(self, problem: Problem, examples: Examples) -> Alpha:
         d = problem.dimension
-        count = min(len(examples.end), max(2, 2**23 // d**2))
+        count = min(len(examples.end), _MOST_EXAMPLES, max(2, 2**23 // d**2))
         hessian = _responses(examples, torch.eye(d, dtype=problem.dtype).expand(count, d, d)).mean(0)
         values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
         return _entries(values.abs()) | {"basis": vectors.contiguous()}
+
+
+def without_flat_directions(entries: Alpha) -> Alpha:
+    """A calibration less the directions of a dense basis that have no curvature, and so need no products."""
+    if "basis" not in entries:
+        return entries
+    curved = entries["curvature"] > 1e-8 * entries["curvature"].max()
+    return entries | {"curvature": entries["curvature"][curved], "basis": entries["basis"][:, curved]}

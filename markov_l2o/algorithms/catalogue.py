@@ -1,21 +1,27 @@
 """The algorithms by name, and those that `learn` chooses among."""
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from ..inference.prior import Menu
-from ..interface.algorithm import Algorithm
+from ..inference.race import Menu
+from ..interface.algorithm import Algorithm, Examples
 from ..interface.problem import Problem
-from .bases import Cosine, Dense, Diagonal
+from ..utils.isolation import seeded
+from .bases import Basis, Cosine, Dense, Diagonal
 from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
 from .classical.second_order import LBFGS, ConjugateGradients, DouglasRachford
 from .classical.stochastic import SGD, Adam, PolyakSGD
+from .learned.message_passing import MessagePassing
 from .learned.neural import CoordinatewiseNetwork
+from .learned.neural_secant import NeuralSecant
 from .learned.polyak import AveragedPolyak
 from .learned.preconditioned import PreconditionedGradientDescent
 from .learned.quasi_newton import QuasiNewton
 from .learned.splitting import ProximalNewton, ProximalSplitting
+from .learned.start import LearnedStart, regression
+from .scales import coordinate_scales
 
 CLASSICAL: dict[str, Callable[[], Algorithm]] = {
     "gradient-descent": GradientDescent,
@@ -38,19 +44,81 @@ LEARNED: dict[str, Callable[[], Algorithm]] = {
     "averaged-polyak": AveragedPolyak,
     "preconditioned-gradient-descent": PreconditionedGradientDescent,
     "coordinatewise-network": CoordinatewiseNetwork,
+    "neural-secant": NeuralSecant,
+    "message-passing": MessagePassing,
 }
 
-_NEWTON_LIMIT = 256
+_MEMORIES, _SWEEPS = (4, 8, 16, 64), (1, 2, 4, 8, 12, 20, 32)
+
+_NEWTON_LIMIT, _DENSE_FIRST = 256, 64
+"""Dimensions up to which a run may keep its own matrix, and up to which a dense basis costs next to nothing."""
+
+_UNEVEN = {"smooth": 1e3, "with a penalty": 4.0}
+"""Ratios of scales from which scaled candidates enter the race. A smooth algorithm can precondition milder ones, but
+splitting takes one step size for all coordinates."""
+
+
+def classical_algorithm(problem: Problem) -> Algorithm:
+    """What one would use without learning."""
+    if problem.penalty is not None:
+        return FISTA()
+    return LBFGS() if problem.rows is None else Adam()
+
+
+def default_algorithm(problem: Problem, basis: Basis | None = None) -> Algorithm:
+    """The learned algorithm for the problem's kind."""
+    basis = Diagonal() if basis is None else basis
+    if problem.penalty is not None:
+        return ProximalSplitting(basis, sweeps=2 if isinstance(basis, Diagonal) else 12)
+    if problem.rows is not None:
+        return AveragedPolyak(basis)
+    return QuasiNewton(basis, memory=8 if problem.dimension <= 1024 else 4)
+
+
+def _candidates(problem: Problem, examples: Examples) -> list[Algorithm]:
+    with seeded(0):
+        scales = coordinate_scales(problem, examples)
+    is_uneven = scales.max() / scales.min() > _UNEVEN["smooth" if problem.penalty is None else "with a penalty"]
+    kinds = (Dense, Diagonal) if problem.dimension <= _DENSE_FIRST else (Diagonal, Dense)
+    bases: list[Basis] = [kind(scaled) for scaled in (True, False)[not is_uneven :] for kind in kinds]
+    is_picture = Cosine().fits(problem) and len(problem.shapes) > 1
+    bases += [Cosine()] if is_picture or not Dense().fits(problem) else []  # On a signal, it costs as much as Dense.
+    found = [default_algorithm(problem, basis) for basis in bases if basis.fits(problem)]
+    if is_uneven:
+        found[:0] = _with_own_matrix(problem, found[0], examples)
+    if is_picture and isinstance(found[-1], QuasiNewton):
+        found.insert(0 if problem.dimension > _DENSE_FIRST else len(found), replace(found[-1], edges=True))
+    return found
+
+
+def _neighbours(setting: str, ladder: Sequence[int], algorithm: Any, examples: Examples) -> list[Algorithm]:
+    """The algorithm with the next lower and the next higher value of a setting, if it has that setting."""
+    if isinstance(algorithm, LearnedStart):
+        return [*map(LearnedStart, _neighbours(setting, ladder, algorithm.inner, examples))]
+    if (value := getattr(algorithm, setting, None)) not in ladder:
+        return []
+    place = ladder.index(value)
+    return [replace(algorithm, **{setting: other}) for other in ladder[max(place - 1, 0) : place + 2] if other != value]
+
+
+def _with_own_matrix(problem: Problem, algorithm: Algorithm, examples: Examples) -> list[Algorithm]:
+    if not isinstance(algorithm, ProximalSplitting) or problem.dimension > _NEWTON_LIMIT:
+        return []
+    return [ProximalNewton(Dense(algorithm.basis.scaled), sweeps=12)]
+
+
+def _with_start(problem: Problem, algorithm: Algorithm, examples: Examples) -> list[Algorithm]:
+    is_worth_trying = not isinstance(algorithm, LearnedStart) and regression(problem, examples)
+    return [LearnedStart(algorithm)] if is_worth_trying else []
 
 
 def default_menu(problem: Problem) -> Menu:
-    """The learned algorithm for the problem's kind, in each basis that fits, cheapest first."""
-    bases = [basis for basis in (Diagonal(), Cosine(), Dense()) if basis.fits(problem)]
-    if problem.penalty is not None:
-        reserve = ProximalNewton() if problem.dimension <= _NEWTON_LIMIT else None
-        return Menu([ProximalSplitting(basis) for basis in bases], FISTA(), reserve)
-    if problem.rows is not None:
-        return Menu([AveragedPolyak(basis) for basis in bases])
-    pictures = [QuasiNewton(Cosine(), edges=True)] if Cosine() in bases and len(problem.shapes) > 1 else []
-    longer = partial(dataclasses.replace, memory=64) if 16 < problem.dimension <= 512 else None
-    return Menu([*map(QuasiNewton, bases), *pictures], upgrade=longer)
+    """The classical algorithm, and the learned one in each basis that fits."""
+    variations = [
+        partial(_with_own_matrix, problem),
+        partial(_with_start, problem),
+        partial(_neighbours, "network", (False, True)),
+        partial(_neighbours, "memory", _MEMORIES),
+        partial(_neighbours, "sweeps", _SWEEPS),
+    ]
+    return Menu(classical_algorithm(problem), partial(_candidates, problem), variations)

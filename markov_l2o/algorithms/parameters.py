@@ -18,6 +18,11 @@ def normal(name: str, centre: Tensor | float, spread: float, *shape: int) -> Ten
     )
 
 
+def spread_out(*shape: int) -> Tensor:
+    """Fixed numbers in [−1, 1] that look random, from which a network's weights can start."""
+    return torch.arange(torch.Size(shape).numel()).double().square().sin().reshape(shape)
+
+
 def require_smooth(algorithm: Algorithm, problem: Problem) -> None:
     if problem.penalty is not None:
         raise MistakeError(f"{algorithm.label()} cannot handle a penalty; use FISTA, or let ml.learn choose")

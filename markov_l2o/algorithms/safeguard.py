@@ -84,7 +84,7 @@ class Safeguard(Wrapper):
 
 
 def _log_error(oracle: Oracle, x: Tensor) -> Tensor:
-    return oracle.problem.rule.log_error(oracle.problem.rule.residual(oracle, x))
+    return oracle.problem.rule.log_error(oracle.check(x)[0])
 
 
 def _finite(oracle: Oracle, x: Tensor) -> Tensor:

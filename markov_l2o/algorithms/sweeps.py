@@ -5,12 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..interface.oracle import Oracle
-
 
 def douglas_rachford(
-    oracle: Oracle,
+    prox: Callable[[Tensor, Tensor], Tensor],
     x: Tensor,
+    gradient: Tensor,
     z: Tensor,
     rho: Tensor,
     relax: Tensor | float,
@@ -19,10 +18,10 @@ def douglas_rachford(
 ) -> Tensor:
     """Sweeps from z on the penalty plus the loss's quadratic model at x. `damp` multiplies by B·(B + ρI)⁻¹."""
     step = 1 / rho
-    pull = step * oracle.gradient(x)
+    pull = step * gradient
     centre = x + pull
     for _ in range(sweeps):
-        point = oracle.prox(z, step)
+        point = prox(z, step)
         z = torch.lerp(z, point - pull - damp(torch.lerp(z, point, 2.0) - centre), relax)
     return z
 

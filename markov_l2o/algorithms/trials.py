@@ -40,6 +40,6 @@ class Trial(NamedTuple):
 def keep_better(oracle: Oracle, trial: Tensor, x: Tensor, finite: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """The better of two points, and whether it is the trial. One that solves the problem wins a tie within `noise`."""
     best, objective = oracle.objective(x), oracle.objective(trial)
-    solves = (objective <= best + noise) & oracle.problem.rule.check(oracle.observer(), trial)[1]
+    solves = (objective <= best + noise) & oracle.check(trial)[1]
     better = finite & ((objective <= best + slack(best) / 2) | solves)
     return oracle.choose(better, trial, x), better

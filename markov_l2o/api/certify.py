@@ -2,6 +2,7 @@
 
 import dataclasses
 from concurrent.futures import Executor
+from functools import partial
 
 import torch
 
@@ -44,12 +45,12 @@ def certify(
     n defaults to 1,000 fresh draws, or to all of the problem's own instances. An algorithm with a prior, such as
     `solver.posterior`, gets a fresh α for each problem. `baseline` adds the claim `speed_up`.
     """
-    fixed, questions = as_algorithm(algorithm), as_questions(claims)
+    fixed, questions = as_algorithm(algorithm), as_questions(claims, problem, Fresh())
     if isinstance(algorithm, Solver) and algorithm.problem.loss is problem.loss:
         algorithm.require_unchanged()  # Or the certificate would not be about what the solver runs.
     seen = fixed.seen()
     if baseline is not None:
-        questions["speed_up"] = SpeedUp(as_algorithm(baseline))
+        questions["speed_up"] = SpeedUp(Kernel(problem, as_algorithm(baseline), device=device, engine=engine))
         seen |= as_algorithm(baseline).seen()
     certification = Certification(
         {name: _with_known_constants(q, algorithm, problem) for name, q in questions.items()}, delta
@@ -57,15 +58,13 @@ def certify(
     wants_pilot = callable(problem.theta) and any(question.wants_pilot for question in certification.questions.values())
     kernel, purpose = Kernel(problem, fixed, device=device, engine=engine), "certify"
     if callable(problem.theta):
-        purpose += certification.digest(
-            kernel, None if baseline is None else Kernel(problem, as_algorithm(baseline)).digest()
-        )
+        purpose += certification.digest(kernel)
     data = split(problem, _PILOT if wants_pilot else 0, n, seed, purpose, seen, kernel.keys_read)
     require_reachable(kernel, data.test.n)
     pilot = None if data.prior is None else run_all(kernel, data.prior, certification.keep, executor)
     certification = certification.fixed(kernel, Fresh(), data.n, pilot)
     with reporting(progress) as report:
-        found = certification.measure(kernel, data, executor, report)
+        found = certification.measure(kernel, data, executor, partial(report, "Certifying"))
     return certification.certificate(found, kernel, Fresh(), data, seed)
 
 

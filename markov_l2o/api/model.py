@@ -8,6 +8,9 @@ from ..certificates.methods import OneDraw
 from ..certificates.questions import Plan
 from ..engine.kernel import Engine, Kernel
 from ..inference.bound_model import BoundModel
+from ..inference.distributions import Drawn
+from ..inference.evaluation import Evaluator
+from ..inference.parameter_space import ParameterSpace
 from ..inference.training import Training
 from ..interface.algorithm import Algorithm, Deploys, as_algorithm
 from ..interface.problem import Problem
@@ -44,5 +47,10 @@ def model(
         return Model(kernel, keep)
     data = split(problem, 0, n, seed, "model", kernel.algorithm.seen(), kernel.keys_read)
     target = as_objective(objective).fixed(Plan(kernel, OneDraw(0.0), data.n, _DELTA, None))
-    training = Training(derive(data.test.seed, "training"), kernel.device, engine, None, lambda stage, done: None)
-    return BoundModel(kernel, target, data, training, keep)
+    training = Training(derive(data.test.seed, "training"), kernel.device, engine)
+    return BoundModel(kernel, Evaluator(_space(kernel), target, data.test, training), data.used, keep)
+
+
+def _space(kernel: Kernel) -> ParameterSpace:
+    algorithm = kernel.algorithm
+    return algorithm.space if isinstance(algorithm, Drawn) else ParameterSpace(kernel.problem, algorithm)

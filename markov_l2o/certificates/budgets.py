@@ -1,8 +1,9 @@
 """Questions about how many steps are enough. Time-outs count as infinitely many."""
 
 import bisect
+import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -11,28 +12,31 @@ from torch import Tensor
 
 from ..bounds.numerics import Array
 from ..engine.memory import require_memory
+from ..process.functionals import Functional
 from ..process.runs import Runs, Setting
 from .certificate import Claim, outwards, percent
-from .methods import Evidence
-from .questions import Plan, Question
+from .methods import Evidence, Method
+from .questions import Plan, Question, require_one_algorithm
+
+LEVELS = (0.99999, 0.9999, 0.999, 0.995, 0.99, 0.98, 0.95, 0.9, 0.8, 0.5)
+"""The shares for which a safe budget may be stated."""
+
+_USUAL_LEVEL = 0.999
 
 
-def _require_one_algorithm(name: str, plan: Plan) -> None:
-    if plan.method.averages:
-        raise ValueError(f"{name} cannot be certified for a posterior here; use ml.certify(problem, solver.posterior)")
-
-
-def _require_enough(name: str, p: float, plan: Plan, parts: int = 1) -> None:
-    _require_one_algorithm(name, plan)
+def least_problems(p: float, method: Method, delta: float) -> int:
+    """The fewest problems that certify a share p, if none of their runs fails."""
     if not 0 < p < 1:
         raise ValueError(f"a quantile must lie strictly between 0 and 1, as in 0.99, not {p}")
+    return bisect.bisect_left(range(2**60), True, lo=1, key=lambda n: method.floor(n, delta) <= 1 - p)
 
-    def suffices(n: int) -> bool:
-        return plan.method.floor(n, plan.delta / parts) <= 1 - p
 
-    if not suffices(plan.n):
-        needed = bisect.bisect_left(range(2**60), True, lo=plan.n, key=suffices)
-        raise ValueError(f"{plan.n:,} problems are too few to certify the {100 * p:g}% quantile; n = {needed} would do")
+def _require_enough(question: "Quantile | ErrorQuantile", plan: Plan) -> None:
+    require_one_algorithm(question.name, plan)
+    if plan.n < (needed := question.least_problems(plan)):
+        raise ValueError(
+            f"{plan.n:,} problems are too few to certify the {100 * question.p:g}% quantile; n = {needed} would do"
+        )
 
 
 def _quantile(values: Array, p: float, evidence: Evidence, parts: int = 1) -> float:
@@ -49,34 +53,93 @@ def _steps(runs: Runs) -> Tensor:
     return torch.where(runs.solved, runs.stopping_time, math.inf)[None]
 
 
+def _seen(values: Array, p: float) -> float:
+    return float(np.quantile(values, p, method="inverted_cdf"))
+
+
+def _budget_claim(times: Array, p: float, bound: float, setting: Setting, evidence: Evidence) -> Claim:
+    statement = f"At least {100 * p:.10g}% of problems are solved within {bound:.0f} steps."
+    if bound == math.inf:
+        statement = f"No budget up to {setting.t_max} steps is certified to solve {100 * p:.10g}% of problems."
+    seen, name = _seen(times, p), evidence.method.bound_name(None, True)
+    observed = f"{seen:g}" if seen < math.inf else f"{percent(np.isfinite(times).mean())} were solved at all"
+    return Claim(bound, seen, evidence.delta, name, statement, observed, {"p": p})
+
+
 @dataclass(frozen=True)
 class Quantile(Question):
-    """Within how many steps does a share p of problems finish? The bound is infinite if `t_max` is not enough."""
+    """Within how many steps does a share p of problems finish? The bound is infinite if `t_max` is not enough.
+
+    With `of`, the question is what value of that functional a share p of runs does not exceed.
+    """
 
     p: float
+    of: Functional | None = None
 
     @property
     def name(self) -> str:
-        return f"quantile_{self.p:g}"
+        return f"quantile_{self.p:g}" if self.of is None else f"{self.of.name}_quantile_{self.p:g}"
+
+    @property
+    def keep(self) -> tuple[str, ...]:
+        return () if self.of is None else self.of.keep
+
+    def least_problems(self, plan: Plan) -> int:
+        return least_problems(self.p, plan.method, plan.delta)
 
     def fixed(self, plan: Plan) -> Self:
-        _require_enough(self.name, self.p, plan)
+        _require_enough(self, plan)
         return self
+
+    def measure(self, runs: Runs, seed: int) -> Tensor:
+        if self.of is None:
+            return _steps(runs)
+        values = self.of(runs).double()
+        return torch.where(runs.failed | ~values.isfinite(), math.inf, values)[None]
+
+    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+        bound = _quantile(values[0], self.p, evidence)
+        claim = _budget_claim(values[0], self.p, bound, setting, evidence)
+        if self.of is None:
+            return claim
+        share, statement = f"{100 * self.p:.10g}% of problems", f"No limit on {self.of.name} is certified for"
+        if bound < math.inf:
+            statement = f"The value of {self.of.name} is at most {outwards(bound, upper=True)} for at least"
+        observed = f"{claim.empirical:.4g}" if claim.empirical < math.inf else claim.observed
+        details = claim.details | {"of": self.of.name}
+        return dataclasses.replace(claim, statement=f"{statement} {share}.", observed=observed, details=details)
+
+
+@dataclass(frozen=True)
+class Budget(Question):
+    """Within how many steps do nearly all problems finish, for the highest share that can be certified?
+
+    The shares that n problems could support are tried from the top. The first spends half of δ, and each further one
+    half of what is left, so they hold together. `details["p"]` is the share that is reported, and
+    `details["budgets"]` has one for each of `details["levels"]`.
+    """
+
+    levels: tuple[float, ...] = field(default=LEVELS, repr=False, kw_only=True)
+
+    @property
+    def name(self) -> str:
+        return "budget"
+
+    def fixed(self, plan: Plan) -> Self:
+        require_one_algorithm(self.name, plan)
+        floor = plan.method.floor(plan.n, plan.delta / 2)
+        return dataclasses.replace(self, levels=tuple(p for p in self.levels if floor <= 1 - p) or self.levels[-1:])
 
     def measure(self, runs: Runs, seed: int) -> Tensor:
         return _steps(runs)
 
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
-        bound, seen = (
-            _quantile(values[0], self.p, evidence),
-            float(np.quantile(values[0], self.p, method="inverted_cdf")),
-        )
-        statement = f"At least {100 * self.p:.10g}% of problems are solved within {bound:.0f} steps."
-        if bound == math.inf:
-            statement = f"No budget up to {setting.t_max} steps is certified to solve {100 * self.p:.10g}% of problems."
-        return Claim(
-            bound, seen, evidence.delta, evidence.method.bound_name(None, True), statement, f"{seen:g}", {"p": self.p}
-        )
+        budgets = {p: _quantile(values[0], p, evidence, 2 ** (rank + 1)) for rank, p in enumerate(self.levels)}
+        p = next((p for p, steps in budgets.items() if steps < math.inf), self.levels[-1])
+        claim = _budget_claim(values[0], p, budgets[p], setting, evidence)
+        usual = f", and {100 * _USUAL_LEVEL:g}% within {budgets[_USUAL_LEVEL]:.0f}." if p > _USUAL_LEVEL else "."
+        details = claim.details | {"levels": list(budgets), "budgets": list(budgets.values())}
+        return dataclasses.replace(claim, statement=claim.statement[:-1] + usual, details=details)
 
 
 @dataclass(frozen=True)
@@ -91,7 +154,7 @@ class Band(Question):
         return "band"
 
     def fixed(self, plan: Plan) -> Self:
-        _require_one_algorithm(self.name, plan)
+        require_one_algorithm(self.name, plan)
         return self
 
     def measure(self, runs: Runs, seed: int) -> Tensor:
@@ -128,10 +191,12 @@ class ErrorQuantile(Question):
         return ("residual",)
 
     def fixed(self, plan: Plan) -> Self:
-        steps = plan.setting.t_max + 1
-        _require_enough(self.name, self.p, plan, steps)
-        require_memory(plan.n * steps, f"{self.name} of {plan.n:,} runs", "use a smaller n or t_max")
+        _require_enough(self, plan)
+        require_memory(plan.n * plan.setting.t_max, f"{self.name} of {plan.n:,} runs", "use a smaller n or t_max")
         return self
+
+    def least_problems(self, plan: Plan) -> int:
+        return least_problems(self.p, plan.method, plan.delta / (plan.setting.t_max + 1))
 
     def measure(self, runs: Runs, seed: int) -> Tensor:
         curves = runs.padded(runs.setting.t_max + 1).residual.double()
@@ -148,8 +213,7 @@ class ErrorQuantile(Question):
         statement = (
             f"At each step, the {setting.quantity} of {100 * self.p:.10g}% of problems is at most a curve: {examples}."
         )
-        seen = float(np.quantile(values[-1], self.p, method="inverted_cdf"))
+        seen = _seen(values[-1], self.p)
+        observed = f"{seen:.2g} at the end" if seen < math.inf else f"{np.isinf(values[-1]).mean():.2%} diverged"
         name = evidence.method.bound_name(None, True)
-        return Claim(
-            curve[-1], seen, evidence.delta, name, statement, f"{seen:.2g} at the end", {"p": self.p, "curve": curve}
-        )
+        return Claim(curve[-1], seen, evidence.delta, name, statement, observed, {"p": self.p, "curve": curve})

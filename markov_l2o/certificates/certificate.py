@@ -20,6 +20,7 @@ _LABELS = {
     "precision": "Precision",
     "engine": "Engine",
     "n_prior": "Prior problems",
+    "effort": "Effort",
     "kl": "KL(ρ‖π)",
     "log_density_ratio": "ln(dρ/dπ)(α)",
     "seed": "Seed",
@@ -28,7 +29,7 @@ _LABELS = {
 
 _SPELLED = {
     "τ": "tau", "δ": "delta", "ρ": "rho", "π": "pi", "α": "alpha", "θ": "theta", "γ": "gamma", "λ": "lambda",
-    "‖": "||", "×": "x",
+    "‖": "||", "µ": "u", "×": "x",
 }  # fmt: skip
 
 
@@ -110,10 +111,11 @@ class Certificate(Mapping[str, Claim]):
         )
 
     def _facts(self) -> list[tuple[str, str]]:
-        facts = {label: self.about[key] for key, label in _LABELS.items() if key in self.about}
+        facts = [(label, self.about[key]) for key, label in _LABELS.items() if key in self.about]
+        facts += [(f"Stage {number}", _stage(stage)) for number, stage in enumerate(self.about.get("stages", ()), 1)]
         split = ", ".join(f"{claim.delta:.3g} for {name}" for name, claim in self.items())
-        facts |= {"Method": self.method, "δ": f"{self.delta:g}: {split}"}
-        return [(label, f"{value:.4g}" if isinstance(value, float) else str(value)) for label, value in facts.items()]
+        facts += [("Method", self.method), ("δ", f"{self.delta:g}: {split}")]
+        return [(label, f"{value:.4g}" if isinstance(value, float) else str(value)) for label, value in facts]
 
     def __repr__(self) -> str:
         return printable(self.text())
@@ -145,6 +147,16 @@ class Certificate(Mapping[str, Claim]):
         claims = [("Certified", "Seen in the tests"), *((c.statement, c.observed) for c in self.values())]
         notes = "".join(f"<p><b>{html.escape(note)}</b></p>" for note in self.notes)
         return f"<p>{self._headline()}</p>{table(claims)}{table(self._facts())}{notes}"
+
+
+def _stage(stage: dict[str, Any]) -> str:
+    """What one stage of learning gained and paid, as observed and not as certified."""
+    paid = stage["paid"]
+    price = "no δ" if "nats" not in paid else f"{paid['nats']:.2g} nats, which add {paid['steps']:.2g} to the bound"
+    return (
+        f"{stage['stage']} gained {stage['gained']:.3g} steps ({stage['steps_before']:.4g} to "
+        f"{stage['steps_after']:.4g}), and paid {price}"
+    )
 
 
 def _replace(data: Any, old: Any, new: Any) -> Any:

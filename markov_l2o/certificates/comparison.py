@@ -1,6 +1,5 @@
 """The question whether an algorithm beats a baseline."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Self
@@ -12,21 +11,21 @@ from .. import bounds
 from ..bounds.numerics import Array
 from ..engine.kernel import Kernel
 from ..engine.rollout import Batch
-from ..interface.algorithm import Algorithm
 from ..process.functionals import oracle_calls
 from ..process.runs import Runs, Setting, run
 from ..utils.isolation import derive
 from .certificate import Claim, outwards
 from .methods import Evidence
-from .questions import Plan, Question
+from .questions import Plan, Question, require_one_algorithm
+
+_TRIAL_RUNS = 8
 
 
 @dataclass(frozen=True)
 class SpeedUp(Question):
-    """How many times more oracle calls does `baseline` need on the same problems? For fresh problems only."""
+    """How many times more oracle calls does `baseline` need on the same problems?"""
 
-    baseline: Algorithm
-    kernel: Kernel | None = None
+    baseline: Kernel
 
     @property
     def name(self) -> str:
@@ -37,27 +36,33 @@ class SpeedUp(Question):
         return ("theta",)
 
     def fixed(self, plan: Plan) -> Self:
-        ours = plan.kernel
+        require_one_algorithm(self.name, plan)
         oracle_calls.limits(plan.setting)
-        return dataclasses.replace(
-            self, kernel=Kernel(ours.problem, self.baseline, device=ours.device, engine=ours.forced)
-        )
+        return self
+
+    def seconds(self, pilot: Runs | None) -> float:
+        if pilot is None:
+            return self.baseline.price.of(self.baseline.problem.t_max)
+        return self.baseline.price.of(float(self._baseline_runs(pilot[:_TRIAL_RUNS], 0).steps.double().mean()))
+
+    def _baseline_runs(self, runs: Runs, seed: int) -> Runs:
+        return run(self.baseline, Batch(runs.theta, len(runs), derive(seed, "baseline")))
 
     def measure(self, runs: Runs, seed: int) -> Tensor:
-        assert self.kernel is not None
-        theirs = run(self.kernel, Batch(runs.theta, len(runs), derive(seed, "baseline")))
+        theirs = self._baseline_runs(runs, seed)
         ours = torch.where(runs.failed, runs.setting.most_calls, oracle_calls(runs))
         return torch.stack([ours, oracle_calls(theirs).nan_to_num(0)])
 
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
-        readings = evidence.readings(values)
-        ratio = max(bounds.cost_ratio(ours, theirs, setting.most_calls, evidence.delta) for ours, theirs in readings)
+        readings, label = evidence.readings(values), self.baseline.algorithm.label()
+        terms = setting.most_calls, evidence.delta, evidence.method.complexity
+        ratio = max(bounds.cost_ratio(ours, theirs, *terms) for ours, theirs in readings)
         bound, (ours, theirs) = math.nextafter(1 / ratio, 0), readings[0].mean(1).tolist()
         statement = (
-            f"On average, {self.baseline.label()} needs at least {outwards(bound, upper=False, digits=3)} times "
+            f"On average, {label} needs at least {outwards(bound, upper=False, digits=3)} times "
             f"as many oracle calls. It counts for the calls that it made in at most {setting.t_max} steps, and a "
             f"failed run of {setting.algorithm} for {setting.most_calls}, the most that it can make."
         )
         seen, observed = theirs / ours if ours else math.inf, f"{theirs:.4g} calls against {ours:.4g}"
-        details = {"baseline": self.baseline.label(), "calls": ours, "baseline_calls": theirs}
+        details = {"baseline": label, "calls": ours, "baseline_calls": theirs}
         return Claim(bound, seen, evidence.delta, "paired betting test", statement, observed, details)

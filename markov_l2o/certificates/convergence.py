@@ -42,6 +42,10 @@ class ConvergenceConditions(Average):
         return "convergence_conditions"
 
     @property
+    def needs_descent(self) -> bool:
+        return True
+
+    @property
     def wants_pilot(self) -> bool:
         return None in (self.a, self.b, self.radius, self.tolerance) or super().wants_pilot
 

@@ -33,17 +33,25 @@ class Split(NamedTuple):
 
 
 def split(
-    problem: Problem, n_prior: int, n: int | None, seed: int, purpose: str, seen: Seen, read: Collection[str] = ()
+    problem: Problem,
+    n_prior: int,
+    n: int | None,
+    seed: int,
+    purpose: str,
+    seen: Seen,
+    read: Collection[str] = (),
+    effort: float = 1,
 ) -> Split:
     """Prior and certification problems. Neither repeats a stream of draws that is `seen` or has another purpose.
 
-    Instances are copies if they agree in the entries that runs `read`, whatever else they hold.
+    Instances are copies if they agree in the entries that runs `read`, whatever else they hold. Another `effort`
+    starts from the same prior problems, and draws others to certify.
     """
     n_prior = whole_number("n_prior", n_prior, 0, MAX_PROBLEMS)
     n = None if n is None else whole_number("n", n, 1, MAX_PROBLEMS)
     require_memory(12 * (n or 0), f"a certificate on {n or 0:,} problems", "use a smaller n")
     root = derive(purpose, whole_number("seed", seed, 0), *sorted(seen.seeds))
-    seeds = derive(root, "prior"), derive(root, "test")
+    seeds = derive(root, "prior"), derive(root, "test", float(effort))
     if callable(problem.theta):
         prior = Problems(problem, n_prior, seeds[0]) if n_prior else None
         return Split(prior, Problems(problem, n or 1000, seeds[1]), None, Seen(frozenset([root])))

@@ -21,9 +21,9 @@ from ..process import events, functionals
 from ..process.blocks import Block, map_blocks, run_block
 from ..process.runs import Runs, Setting
 from ..utils.digests import digest, settings_digest
-from ..utils.progress import Report
-from .budgets import Band
+from .budgets import Band, Budget
 from .certificate import Certificate
+from .comparison import SpeedUp
 from .convergence import ConvergenceConditions
 from .data_split import Split
 from .methods import Evidence, Method
@@ -41,9 +41,10 @@ NAMED: dict[str, Question] = {
         ConvergenceConditions(),
         Mean(functionals.oracle_calls),
         Band(),
+        Budget(),
     )
 }
-DEFAULT = ("stopping_time", "solved", "rate", "convergence_conditions")
+DEFAULT = ("stopping_time", "solved", "rate", "convergence_conditions", "budget")
 
 
 def as_question(claim: Askable) -> Question:
@@ -66,7 +67,8 @@ def as_objective(claim: Askable) -> Average:
     return question
 
 
-def as_questions(claims: Claims) -> dict[str, Question]:
+def as_questions(claims: Claims, problem: Problem, method: Method) -> dict[str, Question]:
+    """Beside other claims, a budget is left out for an average over α, and where there is no stopping rule."""
     if isinstance(claims, Mapping):
         named = [(name, as_question(claim)) for name, claim in claims.items()]
     else:
@@ -74,13 +76,16 @@ def as_questions(claims: Claims) -> dict[str, Question]:
         named = [(question.name, question) for question in map(as_question, listed)]
     if not named or len(dict(named)) < len(named):
         raise ValueError("claims must not be empty or share a name; a dict gives each its own")
+    if method.averages or problem.rule.is_never:
+        named = [pair for pair in named if not isinstance(pair[1], Budget)] or named
     return dict(named)
 
 
 class Measurements(NamedTuple):
-    """Each question's values, and what is needed to explain failures."""
+    """Each question's values, the stopping times as shares of `t_max`, and what is needed to explain failures."""
 
     values: dict[str, Array]
+    times: Array
     solved: int
     least_residual: float
     error: str | None
@@ -111,30 +116,39 @@ class Certification:
         It salts the stream of a θ program, so that nothing edited after seeing a result meets that result's problems.
         """
         sampler, questions = theta_sampler(kernel.problem), self.questions.values()
-        asked = settings_digest(*questions, *others, ignoring=(Algorithm, Problem))
-        return digest(kernel.digest(), sampler and sampler.digest(), asked, self.delta)
+        asked = settings_digest(*questions, *others, ignoring=(Algorithm, Problem, Kernel))
+        rivals = [question.baseline.digest() for question in questions if isinstance(question, SpeedUp)]
+        return digest(kernel.digest(), rivals, sampler and sampler.digest(), asked, self.delta)
+
+    def least_problems(self, kernel: Kernel, method: Method) -> int:
+        plan = Plan(kernel, method, 0, self.share, None)
+        return max(question.least_problems(plan) for question in self.questions.values())
 
     def fixed(self, kernel: Kernel, method: Method, n: int, pilot: Runs | None) -> "Certification":
         plan = Plan(kernel, method, n, self.share, pilot)
         return Certification({name: question.fixed(plan) for name, question in self.questions.items()}, self.delta)
 
-    def measure(self, kernel: Kernel, data: Split, executor: Executor | None, progress: Report) -> Measurements:
+    def measure(
+        self, kernel: Kernel, data: Split, executor: Executor | None, progress: Callable[[float], None]
+    ) -> Measurements:
         """Run every certification problem once."""
         parts, done = [], 0
-        progress("Certifying", 0.0)
+        progress(0.0)
         for count, part in map_blocks(
             partial(self._measure_block, kernel, data.test.sampler), data.test.blocks(), executor
         ):
             parts.append(part)
             done += count
-            progress("Certifying", done / data.test.n)
+            progress(done / data.test.n)
         return _merged(parts, partial(np.concatenate, axis=-1))
 
     def _measure_block(self, kernel: Kernel, sampler: Sampler | None, block: Block) -> tuple[int, Measurements]:
         runs = run_block(kernel, sampler, self.keep, block)
         values = {name: question.measure(runs, block.seed).numpy() for name, question in self.questions.items()}
         least = float(torch.where(runs.diverged, math.inf, runs.stats["residual"].nan_to_num(math.inf)).min())
-        return block.n, Measurements(values, int(runs.solved.sum()), least, runs.error)
+        return block.n, Measurements(
+            values, functionals.stopping_time.scaled(runs).numpy(), int(runs.solved.sum()), least, runs.error
+        )
 
     def certificate(self, found: Measurements, kernel: Kernel, method: Method, data: Split, seed: int) -> Certificate:
         evidence, problem, setting = Evidence(method, self.share, data.distinct), data.test.problem, Setting.of(kernel)
@@ -159,7 +173,13 @@ def side_by_side(parts: Sequence[Measurements]) -> Measurements:
 def _merged(parts: Sequence[Measurements], join: Callable[[list[Array]], Array]) -> Measurements:
     values = {name: join([part.values[name] for part in parts]) for name in parts[0].values}
     error = next((part.error for part in parts if part.error), None)
-    return Measurements(values, sum(part.solved for part in parts), min(part.least_residual for part in parts), error)
+    return Measurements(
+        values,
+        join([part.times for part in parts]),
+        sum(part.solved for part in parts),
+        min(part.least_residual for part in parts),
+        error,
+    )
 
 
 def _about(problem: Problem) -> dict[str, Any]:

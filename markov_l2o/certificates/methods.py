@@ -3,6 +3,7 @@
 Values lie in [0, 1], with the problems along the last axis in the order they were drawn.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from .. import bounds
 from ..bounds.numerics import Array
-from .theorems import EXPECTED_COMPLEXITY, Hedged, Theorem
+from .theorems import Hedged, Theorem
 
 
 class Method(ABC):
@@ -34,9 +35,14 @@ class Method(ABC):
     def mean(self, values: Array) -> float:
         return float(values.mean())
 
+    @property
+    @abstractmethod
+    def complexity(self) -> float:
+        """The price of learning, in nats."""
+
     def floor(self, n: int, delta: float) -> float:
-        """The bound on a share if none of n runs fails, with room for a usual price of learning."""
-        return Hedged().bound(np.zeros(len(bounds.GAMMAS)), n, 3 * EXPECTED_COMPLEXITY, delta)
+        """The bound on a share if none of n runs fails."""
+        return Hedged().bound(np.zeros(len(bounds.GAMMAS)), n, self.complexity, delta)
 
 
 @dataclass(frozen=True)
@@ -56,13 +62,24 @@ class Fresh(Method):
     def bound_name(self, theorem: Theorem | None, binary: bool) -> str:
         return str(theorem or ("Clopper-Pearson" if binary else "betting bound"))
 
+    @property
+    def complexity(self) -> float:
+        return abs(math.log(self.weight))
+
     def floor(self, n: int, delta: float) -> float:
         return bounds.clopper_pearson(0, n, delta * self.weight)
 
     def record(self) -> dict[str, Any]:
         if self.weight == 1:
             return {"method": "a fixed algorithm on fresh problems", "kl": 0.0}
-        return {"method": "the best of a finite family, at its prior share of δ", "kl": -float(np.log(self.weight))}
+        return {"method": "the best of a finite family, at its prior share of δ", "kl": self.complexity}
+
+
+class PriorCentre(Fresh):
+    """The one α on which the prior puts the mass `weight`. It was fixed before the problems were seen."""
+
+    def record(self) -> dict[str, Any]:
+        return {"method": "PAC-Bayes for the one deployed α, the prior's centre", "log_density_ratio": self.complexity}
 
 
 @dataclass(frozen=True)
@@ -70,6 +87,10 @@ class OneDraw(Method):
     """One α drawn from the posterior, which pays its own ln(dρ/dπ)(α)."""
 
     log_ratio: float
+
+    @property
+    def complexity(self) -> float:
+        return self.log_ratio
 
     def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
         theorem = theorem or Hedged()
@@ -86,6 +107,10 @@ class FinitePosterior(Method):
     weights: Array
     kl: float
     averages: ClassVar[bool] = True
+
+    @property
+    def complexity(self) -> float:
+        return self.kl
 
     def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
         theorem = theorem or Hedged()
@@ -107,6 +132,10 @@ class ContinuousPosterior(Method):
 
     kl: float
     averages: ClassVar[bool] = True
+
+    @property
+    def complexity(self) -> float:
+        return self.kl
 
     def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
         theorem = theorem or Hedged()

@@ -3,20 +3,24 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
 from ..bounds.numerics import Array
 from ..engine.kernel import Kernel
-from ..process import events
+from ..process import events, functionals
 from ..process.events import Event
 from ..process.functionals import Functional
 from ..process.runs import Runs, Setting
 from .certificate import Claim, outwards, percent
 from .methods import Evidence, Method
 from .theorems import Theorem
+
+_IN_PYTHON = 2e-4
+"""Seconds for a user's function of one run."""
 
 
 class Plan(NamedTuple):
@@ -31,6 +35,11 @@ class Plan(NamedTuple):
     @property
     def setting(self) -> Setting:
         return Setting.of(self.kernel)
+
+
+def require_one_algorithm(name: str, plan: Plan) -> None:
+    if plan.method.averages:
+        raise ValueError(f"{name} cannot be certified for a posterior here; use ml.certify(problem, solver.posterior)")
 
 
 class Question(ABC):
@@ -49,6 +58,14 @@ class Question(ABC):
         """Whether runs on other problems would help to settle this question for a fixed algorithm."""
         return False
 
+    def least_problems(self, plan: Plan) -> int:
+        """The fewest problems that can answer it."""
+        return 1
+
+    def seconds(self, pilot: Runs | None) -> float:
+        """A model of what `measure` takes for one run."""
+        return _IN_PYTHON if self.keep else 0.0
+
     def fixed(self, plan: Plan) -> Self:
         """This question with every constant settled. It raises at once if it cannot be answered."""
         return self
@@ -66,12 +83,38 @@ class Average(Question):
 
     theorem: Theorem | None
 
+    is_priced: ClassVar[bool] = False
+    """Whether, as an objective, it weighs each algorithm's steps by the seconds that they take."""
+
+    @property
+    def is_time(self) -> bool:
+        """Whether the values are the stopping time."""
+        return False
+
+    @property
+    def needs_details(self) -> bool:
+        """Whether runs must count their calls and follow the events."""
+        return not self.is_time
+
+    @property
+    def needs_descent(self) -> bool:
+        return False
+
+    @property
+    def of_one(self) -> Callable[[Runs], Any] | None:
+        """The user's function of one run, if that is what it averages."""
+        return None
+
     @property
     def wants_pilot(self) -> bool:
         return self.theorem is not None
 
     def span(self, setting: Setting) -> float:
         return 1.0
+
+    def in_units(self, value: float, setting: Setting) -> float:
+        """What a mean of the values stands for. For an event, it is the share of runs inside."""
+        return 1 - value
 
     def fixed(self, plan: Plan) -> Self:
         theorem = self.theorem or plan.method.default_theorem
@@ -107,19 +150,35 @@ class Mean(Average):
     def keep(self) -> tuple[str, ...]:
         return self.functional.keep
 
+    @property
+    def is_time(self) -> bool:
+        return self.name == functionals.stopping_time.name and self.of_one is None
+
+    @property
+    def needs_descent(self) -> bool:
+        return self.functional.needs_descent
+
+    @property
+    def of_one(self) -> Callable[[Runs], Any] | None:
+        return self.functional.of_one
+
     def span(self, setting: Setting) -> float:
         low, high = self.functional.limits(setting)
         return high - low
+
+    def in_units(self, value: float, setting: Setting) -> float:
+        return self.functional.limits(setting)[0] + self.span(setting) * value
 
     def measure(self, runs: Runs, seed: int) -> Tensor:
         return self.functional.scaled(runs)[None]
 
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
         low, high = self.functional.limits(setting)
-        bound = min(
-            math.nextafter(low + (high - low) * evidence.upper(values[0], self.theorem, False), math.inf), float(high)
+        upper = self.in_units(evidence.upper(values[0], self.theorem, False), setting)
+        bound, mean = (
+            min(math.nextafter(upper, math.inf), float(high)),
+            self.in_units(evidence.mean(values[0]), setting),
         )
-        mean = low + (high - low) * evidence.mean(values[0])
         general = (
             "The mean of {name} is at most {bound}, counting at most {high:g} for one run, and that for a failed run."
         )
@@ -127,6 +186,12 @@ class Mean(Average):
         statement = wording.format(name=self.name, bound=outwards(bound, upper=True), high=high, s=setting)
         name = evidence.method.bound_name(self.theorem, False)
         return Claim(bound, mean, evidence.delta, name, statement, f"{mean:.4g}", {"range": [low, high]})
+
+
+class Seconds(Mean):
+    """The mean stopping time, where algorithms compete on the seconds that their steps take."""
+
+    is_priced = True
 
 
 @dataclass(frozen=True)
@@ -143,6 +208,10 @@ class Share(Average):
     @property
     def keep(self) -> tuple[str, ...]:
         return self.event.keep
+
+    @property
+    def needs_descent(self) -> bool:
+        return self.event.needs_descent
 
     def measure(self, runs: Runs, seed: int) -> Tensor:
         return self.event.scaled(runs)[None]

@@ -36,9 +36,10 @@ Claims = Annotated[
     typer.Option(
         "--claim",
         help="Certify these in place of the defaults: default, stopping_time, solved, rate, convergence_conditions, "
-        "oracle_calls, band, quantile:P, error_quantile:P, or file.py:name. Repeat it for several.",
+        "budget, oracle_calls, band, quantile:P, error_quantile:P, or file.py:name. Repeat it for several.",
     ),
 ]
+Baseline = Annotated[str | None, typer.Option(help="Also certify the speed-up over this algorithm.")]
 Quantiles = Annotated[
     list[float] | None, typer.Option("--quantile", help="Also certify a budget for this share of problems.")
 ]
@@ -60,12 +61,15 @@ def learn(
     ] = None,
     data: Data = None,
     out: Annotated[Path | None, typer.Option(help="A folder for the solver, its certificate and a figure.")] = None,
+    effort: Annotated[float, typer.Option(help="So many times the default work.")] = 1.0,
+    baseline: Baseline = None,
     n: Count = None,
     n_prior: Annotated[int | None, typer.Option(help="The number of problems for the prior.")] = None,
     delta: Delta = 0.05,
     seed: Seed = 0,
     claim: Claims = None,
-    quantile: Quantiles = None,
+    quantile: Baseline = Annotated[str | None, typer.Option(help="Also certify the speed-up over this algorithm.")]
+Quantiles = None,
     objective: Annotated[
         str | None, typer.Option(help="stopping-time-theorem, rate-theorem or convergence-theorem.")
     ] = None,
@@ -81,7 +85,7 @@ def learn(
     asked = {"claims": names.claims(claim, quantile), "objective": names.objective(objective)}
     show = partial(commands.show, sys.stdout, json)
     with commands.running(scheduler) as executor:
-        commands.learn(problem, algorithm, data, out, show, executor=executor, **options, **asked)
+        commands.learn(problem, algorithm, baseline, data, out, show, effort=effort, executor=executor, **options, **asked)
 
 
 @app.command()
@@ -94,8 +98,9 @@ def certify(
     delta: Delta = 0.05,
     seed: Seed = 0,
     claim: Claims = None,
-    quantile: Quantiles = None,
-    baseline: Annotated[str | None, typer.Option(help="Also certify the speed-up over this algorithm.")] = None,
+    quantile: Baseline = Annotated[str | None, typer.Option(help="Also certify the speed-up over this algorithm.")]
+Quantiles = None,
+    baseline: Baseline = None,
     json: Json = False,
     device: Device = "cpu",
     engine: Engine = None,

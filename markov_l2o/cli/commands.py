@@ -14,9 +14,10 @@ import numpy as np
 
 import markov_l2o as ml
 
+from ..algorithms.catalogue import classical_algorithm
 from ..certificates.certificate import printable
 from ..engine.kernel import Kernel
-from ..inference.training import checkpoints_kept
+from ..inference.checkpoint import checkpoints_kept
 from ..interface import instances
 from ..interface.algorithm import as_algorithm
 from ..problems.catalogue import CATALOGUE
@@ -42,12 +43,6 @@ def running(scheduler: str | None) -> Iterator[Executor | None]:
 
 def show(stream: TextIO, as_json: bool, certificate: ml.Certificate) -> None:
     print(certificate.to_json() if as_json else printable(certificate.text(), stream), file=stream, flush=True)
-
-
-def _sizes(spec: str, problem: ml.Problem, options: dict[str, Any]) -> dict[str, Any]:
-    """A built-in class that draws its own problems uses the papers' numbers of them."""
-    entry = CATALOGUE[spec]._asdict() if spec in CATALOGUE and callable(problem.theta) else {}
-    return options | {key: entry.get(key) for key in ("n", "n_prior") if options.get(key, 0) is None}
 
 
 def _prepare(out: Path, folder: bool = False) -> None:
@@ -88,6 +83,7 @@ def _write_one(out: Path, write: Callable[[Path], Any]) -> None:
 def learn(
     spec: str,
     algorithm: str | None,
+    baseline: str | None,
     data: Path | None,
     out: Path | None,
     show: Callable[[ml.Certificate], None],
@@ -95,12 +91,18 @@ def learn(
 ) -> None:
     """The certificate is shown before anything is written, and the checkpoint stays until the results are whole."""
     problem = names.problem(spec, data)
-    chosen = None if algorithm is None else names.algorithm(algorithm, problem)
+    options["algorithm"], options["baseline"] = (
+        name and names.algorithm(name, problem) for name in (algorithm, baseline)
+    )
+    defaults = CATALOGUE[spec].options if spec in CATALOGUE else {}
+    options |= {key: value for key, value in defaults.items() if options[key] is None}
     if out is not None:
         _prepare(out, folder=True)
     with checkpoints_kept():
-        solver = ml.learn(problem, chosen, checkpoint=out, progress=True, **_sizes(spec, problem, options))
+        solver = ml.learn(problem, checkpoint=out, progress=True, **options)
         show(solver.certificate)
+        if solver.timing or (problem.differentiable and not problem.rule.is_never):
+            print(printable(str(solver.timing or solver.time()), sys.stderr), file=sys.stderr)
         if out is not None:
             where = {key: options[key] for key in ("seed", "device", "engine")}
             paths = _keeping_earlier(out, partial(_write_results, solver, **where))
@@ -118,14 +120,13 @@ def _figure(solver: ml.Solver, seed: int, **where: Any) -> Any:
     """The solver beside a classical method, on as many sampled problems as take a second or two."""
     from matplotlib.figure import Figure
 
-    problem, classical = solver.problem, ml.algorithms
+    problem, baseline = solver.problem, classical_algorithm(solver.problem)
 
     def sampled(algorithm: ml.Algorithm, steps: float) -> ml.Runs:
-        n = int(0.5 / (steps * Kernel(problem, algorithm, detailed=False).seconds_per_run))
+        n = int(1 / Kernel(problem, algorithm, detailed=False).price.of(steps))
         return ml.sample(problem, algorithm, min(max(n, 16), 1000), seed=seed, keep=["residual"], **where)
 
     typical = solver.certificate["stopping_time"].bound if "stopping_time" in solver.certificate else problem.t_max
-    baseline = classical.FISTA() if problem.penalty else classical.Adam() if problem.rows else classical.LBFGS()
     baselines = {baseline.label(): sampled(baseline, problem.t_max / 2)} if problem.differentiable else {}
     return ml.plot.summary(sampled(solver.deployed, typical), solver.certificate, baselines, figure=Figure())
 
@@ -140,7 +141,7 @@ def certify(
         names.algorithm(algorithm, problem, own),
         baseline=rival,
         progress=True,
-        **_sizes(spec, problem, options),
+        **options,
     )
 
 

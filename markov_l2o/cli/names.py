@@ -83,7 +83,9 @@ def algorithm(spec: str, target: Problem, own: str | None = None) -> Algorithm |
     return Solver(**vars(read(path, target, None if own is None else _defined(own), same_law=False)))
 
 
-def claims(specs: list[str] | None, quantiles: list[float] | None) -> list[Any]:
+def claims(specs: list[str] | None, quantiles: list[float] | None) -> list[Any] | None:
+    if not specs and not quantiles:
+        return None
     found: list[Any] = []
     for spec in specs or ["default"]:
         kind, _, level = spec.partition(":")

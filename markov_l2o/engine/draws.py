@@ -18,7 +18,8 @@ Numbers = NDArray[np.int64]
 _DRAWS_AT_ONCE, _NUMBERS_AT_ONCE = 4096, 2**15
 """Enough to hide the cost of calling a distribution, and little to waste on runs that have stopped."""
 
-_FIRST_STRETCH = 32
+_FIRST_STRETCH, _FIRST_NUMBERS = 32, 2048
+"""A run with a seed of its own starts with so many numbers, which take as long to draw as the call itself."""
 
 
 class Noise(Protocol):
@@ -38,7 +39,7 @@ class GivenNoise:
 
 @dataclass(frozen=True, eq=False)
 class Draws:
-    """Draws from `sampler` for n runs. With one seed, neighbouring runs are drawn together; with n, each has its own."""
+    """Draws for n runs. With one seed, neighbouring runs are drawn together; with n, each has its own."""
 
     sampler: Sampler
     n: int
@@ -55,7 +56,8 @@ class Draws:
 
     def stretch(self, runs: Numbers, taken: int) -> tuple[int, Sequence[Tensor]]:
         """Stretches double in length, so that a run uses at least half of what is drawn for it."""
-        length = min(max(taken, _FIRST_STRETCH), self._most, self.t_max - taken % self.t_max)
+        first = 0 if isinstance(self.seeds, int) else _FIRST_NUMBERS // max(self.size, 1) * self.sampler.vectorised
+        length = min(max(taken, first, _FIRST_STRETCH), self._most, self.t_max - taken % self.t_max)
         together = self._most // length if isinstance(self.seeds, int) else 1
         groups, starts = np.unique(runs // together, return_index=True)
         parts = []

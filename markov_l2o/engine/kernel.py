@@ -1,5 +1,6 @@
 """The Markov kernel of an algorithm on a problem: checked, captured once, and given to an engine."""
 
+import contextlib
 import warnings
 import weakref
 from functools import cached_property, partial
@@ -24,10 +25,13 @@ from .graph import Graph
 from .job import Runner
 from .lockstep import Lockstep
 from .memory import require_memory
+from .native import compiler
 from .native.arrays import Unsupported
 from .native.choice import torch_is_quicker
 from .native.program import Program, lower
-from .native.runner import Native
+from .native.runner import Native, generate, library_text
+from .native.source import Source
+from .price import Price, in_torch, of_draw
 from .sampler import Sampler
 from .transition import Layout, Transition
 
@@ -38,9 +42,6 @@ _NUMBERS_PER_OPERATION = 40_000
 
 _COPIES_IN_A_RUN = 20
 """Even gradient descent holds about so many arrays the size of x and θ, while it is checked and captured."""
-
-_NATIVE_SHARE = 0.5
-"""Compiled steps take about a tenth of torch's time. Counting more leaves some of that gain to the user's clock."""
 
 _IN_TORCH = "It runs in torch, which takes roughly 100 times as long for one instance and 5 times as long for a batch."
 _ONE_BY_ONE = "It runs in torch, one instance at a time, which takes roughly 100 to 1,000 times as long."
@@ -128,14 +129,22 @@ class Kernel:
     def on(self, device: str | torch.device, engine: Engine | None) -> "Kernel":
         """The same capture, for another device or engine."""
         other = object.__new__(Kernel)
-        vars(other).update(vars(self), device=_checked(device, engine), forced=engine)
-        vars(other).pop("runner", None)
+        vars(other).update(self._portable(), device=_checked(device, engine), forced=engine)
         return other
+
+    def with_prior(self, algorithm: Algorithm) -> "Kernel":
+        """The same capture and build, for an algorithm that differs only in the distribution of its sites."""
+        other = object.__new__(Kernel)
+        alpha = Sampler(partial(algorithm.prior, self.problem), "prior", self.problem.dtype)
+        vars(other).update(vars(self), algorithm=algorithm, alpha=alpha)
+        return other
+
+    def _portable(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("runner", "_source", "price")}
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process uses the engine that was chosen here, and builds it for itself."""
-        state = {name: value for name, value in vars(self).items() if name != "runner"}
-        return state | {"forced": self.engine, "quiet": True}
+        return self._portable() | {"forced": self.engine, "quiet": True}
 
     def own(self, alpha: Alpha) -> Alpha:
         """The entries of α that each run has for itself."""
@@ -153,20 +162,31 @@ class Kernel:
         return "native" if isinstance(self.runner, Native) else "torch"
 
     @cached_property
+    def _source(self) -> Source | None:
+        """None if torch is to run it. It raises `Unsupported` if C would be quicker, but there is none."""
+        suits = self.device == CPU and self.graphs is not None and not torch_is_quicker(self.graphs.step)
+        return generate(self.program()) if self.forced == "native" or (self.forced is None and suits) else None
+
+    def build_ahead(self) -> None:
+        """Start to compile, so that other work can go on meanwhile."""
+        with contextlib.suppress(Unsupported):  # `runner` tells of it.
+            if self._source is not None:
+                compiler.build_ahead(library_text(self._source))
+
+    @cached_property
     def runner(self) -> Runner:
         reason = None
         if not self.noise.vectorised:
             code = getattr(getattr(self.algorithm, "inner", self.algorithm).noise, "__code__", None)
             where = f" ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else ""
             self._tell(f"This run's noise{where} cannot be batched: it is not just independent Pyro sites. {_BY_DRAW}")
-        suits = self.device == CPU and self.graphs is not None and not torch_is_quicker(self.graphs.step)
-        if self.forced == "native" or (self.forced is None and suits):
-            try:
-                return Native(self.program(), list(self.layout.stats))
-            except Unsupported as error:
-                if self.forced:
-                    raise ValueError(f"the native engine cannot run {self.algorithm.label()}: {error}") from error
-                reason = str(error)
+        try:
+            if self._source is not None:
+                return Native(self._source, list(self.layout.stats))
+        except Unsupported as error:
+            if self.forced:
+                raise ValueError(f"the native engine cannot run {self.algorithm.label()}: {error}") from error
+            reason = str(error)
         obstacle = self.obstacle if self.graphs is None else Lockstep.obstacle(self.graphs)
         if obstacle:
             self._tell(f"This run cannot be batched or compiled: {obstacle}. {_ONE_BY_ONE}")
@@ -195,16 +215,18 @@ class Kernel:
         share = _NUMBERS_PER_OPERATION * operations / work * (1.5 if self.device == CPU else 32)
         return 2 ** min(int(share).bit_length(), 13)
 
-    def seconds(self, runs: float) -> float:
-        """A model of the time of one step of so many runs. Budgets use it, not a clock, to stay reproducible."""
-        operations, work = self.cost
-        in_torch = 4e-6 * operations * max(1.0, runs / self.width) + 0.45e-9 * work * runs
-        return in_torch * (_NATIVE_SHARE if self.engine == "native" else 1)
-
-    @property
-    def seconds_per_run(self) -> float:
-        """The modelled time of one run's step in a full batch."""
-        return self.seconds(self.width) / self.width
+    @cached_property
+    def price(self) -> Price:
+        """It needs no build."""
+        noise = of_draw(self.noise)
+        with contextlib.suppress(Unsupported):
+            if self._source is not None:
+                return Price(self._source.seconds[0], self._source.seconds[1] + noise)
+        price = in_torch(
+            self.graphs and self.graphs.step,
+            None if self.graphs is None or Lockstep.obstacle(self.graphs) else self.width,
+        )
+        return price._replace(step=price.step + noise)
 
 
 def _captured(transition: Transition, layout: Layout) -> tuple[Graphs | None, str | None]:

@@ -6,8 +6,7 @@ the bound is an increasing function. SVI only chooses ρ: a certificate is compu
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import pyro.distributions as dist
@@ -15,8 +14,6 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ..certificates.data_split import Split
-from ..certificates.questions import Average
 from ..engine.kernel import Kernel
 from ..interface.algorithm import Algorithm, Alpha, Examples, Wrapper
 from ..interface.problem import Problem
@@ -25,38 +22,60 @@ from ..process.model import ALPHA, Model
 from ..process.runs import Runs
 from .distributions import Drawn
 from .evaluation import Evaluator
-from .parameter_space import ParameterSpace
-from .pathwise import UNROLL, Pool, can_differentiate
-from .prior import SMALL_TOTAL
-from .search import utilities
-from .training import Tensors, Training
+from .pathwise import Pathwise
+
+MOST_FOR_SCORES = 64
+"""For more parameters than these, score-function gradients are too noisy to be the default."""
 
 _MOST_WARM_UPS = 80
 _FLAT = 0.9
 """If a greater share of runs scores worst, the factor cannot tell one α from another."""
 
-_RANK_WEIGHT = 200
-"""In nats. It lets the ranks outweigh the KL of a prior that is several deviations from any α that works."""
+_WARM_UP_NATS = 20
+"""The spread of the factor while it is flat. It outweighs the KL of a prior that is several deviations from any α that
+works."""
+
+_NUDGE = 1e-6
+"""For the factor's slope."""
+
+
+class Tempering(NamedTuple):
+    """A stage that certifies nothing is free to choose N, and so how sharply its factor prefers a better α.
+
+    It takes the N at which 1% of the objective is worth `nats`/100, wherever α stands. The factor is then
+    −nats·ln(mean X), on the problems `rows`. Runs are cut at `horizon`, beyond which X is extrapolated.
+    """
+
+    nats: float
+    rows: Tensor
+    horizon: int
 
 
 class BoundModel(Model):
-    """A `Model` whose n problems are a mini-batch of the N in `data`, and add the factor `objective`.
+    """A `Model` whose n problems are a mini-batch of the evaluator's N, and add the factor `objective`.
 
-    `is_warming_up` tells that the last estimate saw almost no run succeed, and ranked α by how close its runs came.
+    `is_warming_up` tells that the last estimate saw almost no run succeed, and scored α by how close its runs came.
     """
 
     def __init__(
-        self, kernel: Kernel, objective: Average, data: Split, training: Training, keep: Collection[str] = ()
+        self,
+        kernel: Kernel,
+        evaluate: Evaluator,
+        seen: Seen | None = None,
+        keep: Collection[str] = (),
+        tempering: Tempering | None = None,
     ) -> None:
-        super().__init__(kernel, {*keep, *objective.keep}, data.test.data)
-        self.objective, self.data, self.training = objective, data, training
+        super().__init__(kernel, {*keep, *evaluate.objective.keep}, evaluate.problems.data)
+        self.evaluate, self.seen, self.tempering = evaluate, seen or Seen(), tempering
+        self.rows = torch.arange(evaluate.problems.affordable) if tempering is None else tempering.rows
+        self.pathwise = Pathwise(evaluate, self.rows, tempering.horizon if tempering else kernel.problem.t_max)
         self.warm_ups_left, self.is_warming_up = _MOST_WARM_UPS, False
-        self._generator = training.generator()
+        self._generator = evaluate.training.generator()
         self._exact: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, n: int = 1) -> Runs:
         runs = super().__call__(n)
-        pyro.factor("objective", self._log_factor(_values(self.objective, runs)["values"]))
+        pyro.factor("objective", self.log_factor(self.evaluate.objective.measure(runs, 0)[0]))
         return runs
 
     def posterior(self, guide: Callable[[int], Any]) -> Algorithm:
@@ -64,74 +83,51 @@ class BoundModel(Model):
         with poutine.block():
             nodes: Any = poutine.trace(guide, param_only=True).get_trace(1).nodes
         parameters = {name: site["value"].detach().clone() for name, site in nodes.items() if site["type"] == "param"}
-        return Guided(self.kernel.algorithm, guide, parameters, self.data.used)
-
-    @cached_property
-    def space(self) -> ParameterSpace:
-        algorithm = self.kernel.algorithm
-        return algorithm.space if isinstance(algorithm, Drawn) else ParameterSpace(self.kernel.problem, algorithm)
-
-    @cached_property
-    def evaluate(self) -> Evaluator:
-        detailed = self.objective.name not in ("stopping_time", "solved")
-        return Evaluator(self.space, self.data.test.affordable_head()[0], self.training, detailed)
-
-    @cached_property
-    def suits_pathwise_gradients(self) -> bool:
-        """Score functions are too noisy for a large α."""
-        return self.space.size > SMALL_TOTAL and can_differentiate(self.evaluate.kernel)
+        return Guided(self.kernel.algorithm, guide, parameters, self.seen)
 
     @property
-    def _rows(self) -> Tensor:
-        return torch.arange(self.data.test.affordable)
+    def suits_pathwise_gradients(self) -> bool:
+        return self.evaluate.space.size > MOST_FOR_SCORES and self.pathwise.is_possible
 
     def latents(self, values: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """For particles along the first axis of each of α's sites, their coordinates and their prior log density."""
         if isinstance(algorithm := self.kernel.algorithm, Drawn):
             return values["latent"], algorithm.distribution.log_prob(values["latent"])
-        particles = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
-        return torch.stack([*map(self.space.encode, particles)]), torch.stack([*map(self.space.log_prob, particles)])
+        space, rows = self.evaluate.space, zip(*values.values(), strict=True)
+        particles = [dict(zip(values, row, strict=True)) for row in rows]
+        return torch.stack([*map(space.encode, particles)]), torch.stack([*map(space.log_prob, particles)])
 
-    def _log_factor(self, values: Tensor) -> Tensor:
+    def log_factor(self, values: Tensor) -> Tensor:
         """The factor of N problems, from the values of some along the last axis."""
-        assert self.objective.theorem is not None
-        n = self.data.test.n
-        return n * torch.from_numpy(self.objective.theorem.log_factor(values.numpy(), n)).mean(-1)
-
-    def _results(self, latents: Tensor, rows: Tensor) -> Tensors:
-        return self.evaluate(latents, rows, measure=partial(_values, self.objective), keep=self.objective.keep)
+        if self.tempering is not None:
+            return -self.tempering.nats * values.mean(-1).clamp_min(torch.finfo(values.dtype).eps).log()
+        theorem, n = self.evaluate.objective.theorem, self.evaluate.problems.n
+        assert theorem is not None
+        return n * torch.from_numpy(theorem.log_factor(values.numpy(), n)).mean(-1)
 
     def exact_factors(self, latents: Tensor) -> Tensor:
         """From all the problems. They are computed once for a finite family."""
         if self._exact is None or not torch.equal(self._exact[0], latents):
-            self._exact = latents, self._log_factor(self._results(latents, self._rows)["values"])
+            self._exact = latents, self.log_factor(self.evaluate(latents, self.rows)["values"])
         return self._exact[1]
 
     def sampled_factors(self, latents: Tensor, n: int) -> Tensor:
         """From n problems that all the particles share."""
-        results = self._results(latents, torch.randperm(len(self._rows), generator=self._generator)[:n])
-        is_flat = min((results["values"] == 1).double().mean(), (~results["solved"]).double().mean()) > _FLAT
-        self.is_warming_up = bool(is_flat and self.warm_ups_left)
+        rows = self.rows[torch.randperm(len(self.rows), generator=self._generator)[:n]]
+        results = self.evaluate(latents, rows, self.tempering and self.tempering.horizon)
+        if self.tempering is not None:
+            return self.log_factor(results["guidance"])
+        self.is_warming_up = bool((results["values"] == 1).double().mean() > _FLAT and self.warm_ups_left)
         self.warm_ups_left -= self.is_warming_up
-        ranks = utilities(results["effort"].mean(1)) if self.is_warming_up else 0
-        return self._log_factor(results["values"]) + _RANK_WEIGHT * ranks
-
-    @cached_property
-    def _pool(self) -> Pool:
-        return Pool(self.evaluate, self._rows, self.kernel.problem.t_max)
+        closeness = -results["guidance"].mean(1)
+        closeness = ((closeness - closeness.mean()) / closeness.std()).nan_to_num(0, 0, 0)
+        return self.log_factor(results["values"]) + self.is_warming_up * _WARM_UP_NATS * closeness
 
     def smooth_factor(self, z: Tensor) -> Tensor:
-        """The factor for a smooth estimate of τ: the log distance to the tolerance over the log decay in a step."""
-        pool, t_max = self._pool, self.kernel.problem.t_max
-        gradient, decay = pool.gradient(z)
-        decay = max(decay, pool.distance / t_max)
-        factor = self._log_factor(torch.tensor([min(pool.distance / decay / t_max, 1.0)], dtype=torch.float64))
-        # The unrolled steps' mean log error is about −decay·(UNROLL + 1)/2, and the factor goes as 1/decay.
-        return factor * (1 + gradient @ (z - z.detach()) / (decay * (UNROLL + 1) / 2))
-
-
-def _values(objective: Average, runs: Runs) -> Tensors:
-    return {"values": objective.measure(runs, 0)[0]}
+        """The factor at a smooth estimate of the objective, with its gradient in z."""
+        value, log_gradient = self.pathwise.estimate(z)
+        factor, nearby = self.log_factor(value * torch.tensor([[1.0], [1 - _NUDGE]], dtype=torch.float64))
+        return factor + (factor - nearby) / _NUDGE * (log_gradient @ (z - z.detach()))
 
 
 @dataclass(frozen=True, eq=False)

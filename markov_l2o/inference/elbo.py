@@ -13,7 +13,7 @@ from ..engine.sampler import latent_sites
 from ..process.model import ALPHA
 from ..utils.errors import MistakeError, whole_number
 from .bound_model import BoundModel
-from .distributions import Discrete
+from .distributions import Discrete, Gaussian
 from .guides import OwnParameters, require_density
 
 Guide = Callable[[int], Any]
@@ -88,9 +88,10 @@ class ELBO(pyro.infer.ELBO):
             with _Detached():
                 return latent_sites(poutine.trace(program).get_trace(n))
 
-        count = self.num_particles
+        count, mirrored = self.num_particles, False
         if self.vectorize_particles:
             sites = particle(pyro.plate("particles", count)(guide))
+            mirrored = count % 2 == 0 and count > 2 and len(sites) == 1 and _mirror(*sites.values())
             values, log_q = _values(sites), sum(site["fn"].log_prob(site["value"]) for site in sites.values())
         else:
             traces = [particle(guide) for _ in range(count)]
@@ -99,7 +100,9 @@ class ELBO(pyro.infer.ELBO):
         with torch.no_grad(), poutine.block():
             latents, log_prior = model.latents(values)
             weights = _finite(log_prior - log_q) + model.sampled_factors(latents, n)
-        return _with_gradient_of(((weights - weights.mean()) * log_q).sum() / (count - 1), weights.mean())
+        others = count - 1 - mirrored  # A particle's baseline must be independent of it.
+        centred = weights - (weights.sum() - weights - mirrored * weights.roll(count // 2)) / others
+        return _with_gradient_of((centred * log_q).mean(), weights.mean())
 
     def _pathwise(self, model: BoundModel, sites: dict[str, Any]) -> Tensor:
         with poutine.block():
@@ -117,6 +120,15 @@ class ELBO(pyro.infer.ELBO):
         return (
             _with_gradient_of(((weights - weights.mean()) * log_q).sum(), elbo) if isinstance(law, Discrete) else elbo
         )
+
+
+def _mirror(site: Any) -> bool:
+    """Make the later half of a normal site's particles the mirror images of the earlier, which cancels much noise."""
+    normal = getattr(site["fn"], "base_dist", site["fn"])
+    if isinstance(normal, Gaussian):
+        half = site["value"][: len(site["value"]) // 2]
+        site["value"] = torch.cat([half, 2 * normal.loc.detach() - half])
+    return isinstance(normal, Gaussian)
 
 
 def _values(sites: dict[str, Any]) -> dict[str, Tensor]:

@@ -1,85 +1,119 @@
-"""Running many values of α on shared problems."""
+"""Running many values of α on shared problems, and scoring the runs."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..certificates.questions import Average
 from ..engine.kernel import Kernel
+from ..engine.price import Price
 from ..engine.rollout import Batch
 from ..interface.instances import Theta
 from ..interface.stop import Rule
 from ..process.blocks import Block, Problems, map_blocks
 from ..process.runs import Runs, run
 from ..utils import trees
+from .checkpoint import Tensors
 from .distributions import Discrete, Drawn
 from .parameter_space import ParameterSpace
-from .training import Tensors, Training
+from .training import Training
 
-Measure = Callable[[Runs], Tensors]
+_TIE_BREAK = 0.02
+"""The weight of the stopping time beside another objective. It orders runs that the objective cannot tell apart."""
+
+_SECONDS_PER_CALL = 0.006
 
 
-def effort(rule: Rule, horizon: int, runs: Runs) -> Tensor:
-    """The stopping time, continued past the horizon so that it is never flat.
+def smooth_steps(rule: Rule, horizon: int, runs: Runs) -> Tensor:
+    """The stopping time, made continuous and continued past the horizon, so that it is nowhere flat.
 
-    Time-outs rank by how far their residual still has to fall. Divergences come last, by how long they lasted.
+    A solved run is credited with the part of its last step that it did not need. A time-out gets one to three
+    horizons, by how far its residual still has to fall. A divergence gets four to five, by how long it lasted.
     """
     first, last = (rule.log_error(runs.stats[name].double()) for name in ("first_residual", "residual"))
-    distance = rule.log_distance(first)
-    left = (1 - (first - last) / distance).nan_to_num(9, 9, 0).clamp_min(0)
-    late = torch.where(runs.diverged, 5 - runs.steps / horizon, 1 + torch.where(left < 1, 2 * left, 3 - 1 / left))
-    return torch.where(runs.solved, runs.steps, horizon * late)
+    left = rule.log_distance(last) if rule.tolerance > -torch.inf else rule.log_distance(first) - (first - last)
+    spare = (-left * runs.steps / (first - last)).nan_to_num(0, 0, 0).clamp(0, 1)
+    left = (left / rule.log_distance(first)).nan_to_num(9, 9, 0).clamp_min(0)
+    late = torch.where(runs.diverged, 5 - runs.steps / horizon, torch.where(left < 1, 1 + 2 * left, 4 - 1 / left))
+    return torch.where(runs.solved, runs.steps - spare / 2, horizon * late)
 
 
 class Evaluator:
-    """Rollouts of one chart's algorithm, at given latent vectors, on rows of `theta`."""
+    """Rollouts of one algorithm, at given latent vectors, on some of the `problems`, scored by the `objective`."""
 
-    def __init__(self, space: ParameterSpace, theta: Theta, training: Training, detailed: bool = False) -> None:
-        self.space, self.theta, self.training, self.detailed = space, theta, training, detailed
+    def __init__(self, space: ParameterSpace, objective: Average, problems: Problems, training: Training) -> None:
+        self.space, self.objective, self.problems, self.training = space, objective, problems, training
+
+    def on(self, objective: Average, problems: Problems) -> "Evaluator":
+        """The same build, for other problems."""
+        other = Evaluator(self.space, objective, problems, self.training)
+        other.kernel = self.kernel
+        return other
 
     @cached_property
     def kernel(self) -> Kernel:
         algorithm = Drawn(self.space, Discrete(self.space.moments[0][None], torch.zeros(1)))
-        return self.training.kernel(self.space.problem, algorithm, self.detailed)
+        kernel = self.training.kernel(self.space.problem, algorithm, self.objective.needs_details)
+        self.training.spent += self.training.setting_up(kernel)
+        return kernel
+
+    @property
+    def price(self) -> Price:
+        return self.training.price(self.kernel)
+
+    def affordable(self, seconds: float, steps: float) -> int:
+        """How many runs of so many steps fit in `seconds`."""
+        return int(seconds / (self.price.of(steps) + self.objective.seconds(None)))
 
     def __call__(
-        self,
-        latents: Tensor,
-        rows: Tensor,
-        horizon: int | None = None,
-        measure: Measure | None = None,
-        keep: Collection[str] = (),
+        self, latents: Tensor, rows: Tensor, horizon: int | None = None, keep: Collection[str] = ()
     ) -> Tensors:
-        """Run vector i on the problems `rows[i]`, or every vector on the same `rows`.
+        """Run vector i on the problems `rows[i]`, or every vector on the same `rows`. Each result has a row for each.
 
-        Each result has a row for each vector: `effort`, `steps` (the stopping time), `solved` and what `measure` adds.
+        `values` are the objective's, in [0, 1], and `guidance` is the same, made nowhere flat. `steps` is the stopping
+        time, `taken` the steps that were really taken, and `failed` tells the runs that score worst.
         """
         rows, horizon = rows.expand(len(latents), -1), horizon or self.space.problem.t_max
-        results = self.training.once(partial(self._run, latents, rows, horizon, measure, keep))
+        task = partial(_run_block, self.kernel, self.objective, tuple(keep))
+        results = self.training.once(partial(self._run, task, latents, rows, horizon))
         return {name: values.unflatten(0, rows.shape) for name, values in results.items()}
 
-    def _run(
-        self, latents: Tensor, rows: Tensor, horizon: int, measure: Measure | None, keep: Collection[str]
-    ) -> Tensors:
-        def job(block: Block) -> tuple[Block, Theta, Tensor, Tensor, int]:
+    def _run(self, task: "partial[Tensors]", latents: Tensor, rows: Tensor, horizon: int) -> Tensors:
+        theta = self.problems.head(int(rows.max()) + 1)
+
+        def job(block: Block) -> _Job:
             index = torch.arange(block.first, block.first + block.n)
             used, owner = (index // rows.shape[1]).unique(return_inverse=True)
-            return block, trees.take(self.theta, rows.flatten()[index]), latents[used], owner, horizon
+            return _Job(block, trees.take(theta, rows.flatten()[index]), latents[used], owner, horizon)
 
         jobs = map(job, Problems(self.space.problem, rows.numel(), self.training.next_seed()).blocks())
-        parts = list(map_blocks(partial(_run_block, self.kernel, measure, keep), jobs, self.training.executor))
-        for steps in (part.pop("taken") + 1 for part in parts):
-            longest = int(steps.max())
-            self.training.spent += 0.02 + longest * self.kernel.seconds(1.3 * float(steps.sum()) / longest)
-        return trees.concatenate(parts)
+        results = trees.concatenate(list(map_blocks(task, jobs, self.training.executor)))
+        taken, price = results["taken"].double(), self.price
+        runs = len(taken) * (price.of(float(taken.mean())) + self.objective.seconds(None))
+        self.training.spent += _SECONDS_PER_CALL + runs + price.overhead * float(taken.max())
+        return results
 
 
-def _run_block(
-    kernel: Kernel, measure: Measure | None, keep: Collection[str], job: tuple[Block, Theta, Tensor, Tensor, int]
-) -> Tensors:
+class _Job(NamedTuple):
+    """Run i of the block has the latent vector number `owner[i]`."""
+
+    block: Block
+    theta: Theta
+    latents: Tensor
+    owner: Tensor
+    horizon: int
+
+
+def _run_block(kernel: Kernel, objective: Average, keep: tuple[str, ...], job: _Job) -> Tensors:
     block, theta, latents, owner, horizon = job
     alpha = trees.take(kernel.own(kernel.alpha.given({"latent": latents})), owner) if kernel.varying else {}
-    runs = run(kernel, Batch(theta, block.n, block.seed, alpha=alpha, horizon=horizon), keep)
-    results = {"effort": effort(kernel.problem.rule, horizon, runs), "steps": runs.stopping_time, "solved": runs.solved}
-    return results | {"taken": runs.steps} | (measure(runs) if measure else {})
+    runs = run(kernel, Batch(theta, block.n, block.seed, alpha=alpha, horizon=horizon), (*keep, *objective.keep))
+    values, time = objective.measure(runs, 0)[0], smooth_steps(kernel.problem.rule, horizon, runs) / runs.setting.t_max
+    guidance = time if objective.is_time else values + _TIE_BREAK * torch.where(runs.solved | runs.failed, time, 1.0)
+    results = {"values": values, "guidance": guidance, "steps": runs.stopping_time, "taken": runs.steps}
+    if "x" in keep:
+        results["x"] = torch.cat([part.reshape(len(runs), -1) for part in trees.leaves(runs.x)], 1)
+    return results | {"failed": runs.failed}

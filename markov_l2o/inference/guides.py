@@ -66,17 +66,19 @@ def _moments(space: ParameterSpace, prior: Any) -> tuple[Tensor, Tensor]:
     return space.moments if isinstance(prior, Traced) else (prior.loc, prior.scale)
 
 
-def _location_and_scale(centre: Tensor, spread: Tensor) -> tuple[Tensor, Tensor]:
+def _location_and_scale(centre: Tensor, spread: Tensor, width: float = 1.0) -> tuple[Tensor, Tensor]:
     shift, log_scale = (pyro.param(name, torch.zeros_like(centre)) for name in ("shift", "log_scale"))
-    return centre + spread * shift, spread * log_scale.exp()
+    return centre + spread * shift, width * spread * log_scale.exp()
 
 
 @dataclass(frozen=True)
 class DiagonalGaussian(Family):
-    """Independent normal laws in unconstrained coordinates, which start at the prior."""
+    """Independent normal laws in unconstrained coordinates. They start at the prior, with `width` times its spread."""
+
+    width: float = 1.0
 
     def posterior(self, space: ParameterSpace, prior: Any) -> Any:
-        return Gaussian(*_location_and_scale(*_moments(space, prior)))
+        return Gaussian(*_location_and_scale(*_moments(space, prior), self.width))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Fitting the posterior: Pyro's SVI on the public model, with `ml.ELBO`."""
+"""One stage of learning: Pyro's SVI on the public model, with `ml.ELBO`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pyro
@@ -13,23 +14,33 @@ from ..utils import trees
 from ..utils.errors import MistakeError
 from ..utils.isolation import Stream
 from .bound_model import BoundModel
-from .distributions import Discrete
-from .elbo import ELBO
+from .elbo import ELBO, Gradient
 from .guides import Family
 
-_FINAL_RATE = 0.02
-"""The learning rate ends at this share of its first value, so that the last steps average out the noise."""
+_SCORE_BETAS, _PATHWISE_BETAS = (0.6, 0.9), (0.9, 0.99)
+"""Adam's memories. A stage of score-function steps is short, and so they are."""
 
-_MOST_PROBLEMS = 16
+_SPREAD_RATE = 0.25
+"""With normalised gradients, a guide's spread is learned at this share of the rate, or it would collapse."""
+
+_SHORTER_THAN_ANY_GRADIENT = 0.01
 
 
 class Schedule(NamedTuple):
-    """How SVI runs: so many steps on so many problems each, with Adam at this first rate."""
+    """So many `steps`, or fewer if they would take more than `seconds`. Each runs `particles` draws of α on `problems`.
 
-    particles: int
+    Adam's rate is in deviations of the prior. It falls from `rate` to `last_rate`, which averages out the noise.
+    With `normalised`, every gradient counts alike however large, so one wild draw cannot stall the steps after it.
+    """
+
+    gradient: Gradient
     steps: int
     rate: float
+    last_rate: float
+    seconds: float = torch.inf
+    particles: int = 2
     problems: int = 1
+    normalised: bool = False
 
 
 class Fit(NamedTuple):
@@ -40,56 +51,65 @@ class Fit(NamedTuple):
     history: list[float]
 
 
-def _schedule(model: BoundModel, is_pathwise: bool, trained: bool, seconds: float) -> Schedule:
-    """A prior that is already `trained` needs only a short, gentle fit."""
-    if is_pathwise:
-        return Schedule(2, 20, 0.002) if trained else Schedule(2, 600, 0.03)
-    plan = Schedule(8, 10, 0.05) if trained else Schedule(16, 100, 0.2)
-    run = model.evaluate.kernel.seconds_per_run * model.kernel.problem.t_max / 4
-    return plan._replace(problems=min(max(int(seconds / (plan.steps * plan.particles * run)), 1), _MOST_PROBLEMS))
+class _ScheduledAdam(PyroOptim):
+    """Adam whose rate for each parameter, by its name, is looked up again at every step."""
+
+    def __init__(self, schedule: Schedule, rate: Callable[[str], float]) -> None:
+        betas = _PATHWISE_BETAS if schedule.gradient == "pathwise" else _SCORE_BETAS
+        clipping = {"clip_norm": _SHORTER_THAN_ANY_GRADIENT} if schedule.normalised else None
+        super().__init__(torch.optim.Adam, lambda name: {"lr": rate(name), "betas": betas}, clipping)
+        self._rate = rate
+
+    def __call__(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        for parameter, optimizer in self.optim_objs.items():
+            optimizer.param_groups[0]["lr"] = self._rate(pyro.get_param_store().param_name(parameter) or "")
+        super().__call__(params, *args, **kwargs)
 
 
-def fit(model: BoundModel, prior: Any, family: Family, optimizer: Any, trained: bool, seconds: float) -> Fit:
-    """An `optimizer` of the user's keeps its own learning rate."""
-    space, training, is_finite = model.space, model.training, isinstance(prior, Discrete)
-    is_pathwise = not is_finite and family.is_reparameterised and model.suits_pathwise_gradients
-    plan, stream = _schedule(model, is_pathwise, trained and not is_finite, seconds), Stream(training.next_seed())
-    elbo = ELBO(plan.particles, "exact" if is_finite else "pathwise" if is_pathwise else "score", True)
-    annealed = optimizer is None and not is_finite
-    if optimizer is None:  # For a finite family, each natural-gradient step halves the distance to the Gibbs posterior.
-        adam = PyroOptim(torch.optim.Adam, {"lr": plan.rate, "betas": (0.7, 0.9)})
-        optimizer = PyroOptim(torch.optim.SGD, {"lr": 0.5}) if is_finite else adam
-    model.warm_ups_left *= not trained
+def fit(
+    model: BoundModel,
+    prior: Any,
+    family: Family,
+    schedule: Schedule,
+    report: Callable[[float], None],
+    optimizer: PyroOptim | None = None,
+) -> Fit:
+    """`report` is told the share that is done. An `optimizer` of the user's keeps its own learning rate."""
+    space, training, done = model.evaluate.space, model.evaluate.training, 0.0
+    stream, history = Stream(training.next_seed()), []
+
+    spread_rate = _SPREAD_RATE if schedule.normalised else 1.0
 
     def guide(n: int) -> None:
         posterior = family.posterior(space, prior)
         with stream:
             pyro.sample(f"{ALPHA}latent", posterior)
 
-    history: list[float] = []
+    def rate(name: str) -> float:
+        """While runs only come close, a wider guide always finds closer ones. So its spread waits."""
+        share = (0 if model.is_warming_up else spread_rate) if "scale" in name or "factor" in name else 1
+        return share * schedule.rate * (schedule.last_rate / schedule.rate) ** (done**2)
+
+    if schedule.gradient == "exact":  # Its gradient is the natural one, which a plain step follows.
+        optimizer = optimizer or PyroOptim(torch.optim.SGD, {"lr": schedule.rate})
     read = space.sampler.reach().tensors
     before = [tensor.clone() for tensor in read]
     with pyro.get_param_store().scope(), poutine.block(), torch.enable_grad():
-        svi, done = pyro.infer.SVI(model, guide, optimizer, elbo), 0.0
-        while done < 1:
+        elbo = ELBO(schedule.particles, schedule.gradient, vectorize_particles=True)
+        svi = pyro.infer.SVI(model, guide, optimizer or _ScheduledAdam(schedule, rate), elbo)
+        while done < 1 - 1e-9:
             spent = training.spent
-            history.append(float(svi.step(plan.problems)))
-            if not model.is_warming_up:
-                done += max(1 / plan.steps, 0 if is_finite else (training.spent - spent) / seconds)
-            training.progress("Fitting the posterior", min(done, 1.0))
-            if annealed:
-                _set_rates(optimizer, plan.rate * _FINAL_RATE ** (done**2), model.is_warming_up)
+            history.append(float(svi.step(schedule.problems)))
+            done += max((not model.is_warming_up) / schedule.steps, (training.spent - spent) / schedule.seconds)
+            report(min(done, 1.0))
         if not trees.same(before, read):
             raise MistakeError("fitting the guide changed a tensor that the prior reads; give the guide a copy of it")
         with torch.no_grad():
             posterior = family.posterior(space, prior)
-            return Fit(
-                posterior, trees.apply(lambda leaf: leaf.detach().clone(), family.parameters(space, posterior)), history
-            )
+            parameters = trees.apply(lambda leaf: leaf.detach().clone(), family.parameters(space, posterior))
+            return Fit(posterior, parameters, history)
 
 
-def _set_rates(optimizer: Any, rate: float, is_warming_up: bool) -> None:
-    """While α is only ranked, a wider guide always finds better ranks. So only its centre moves, and not its spread."""
-    for parameter, own in optimizer.optim_objs.items():
-        name = pyro.get_param_store().param_name(parameter) or ""
-        own.param_groups[0]["lr"] = 0 if is_warming_up and ("scale" in name or "factor" in name) else rate
+def load_optimizers() -> None:
+    """Torch takes a second to set up its first optimizer. That is best spent while a compiler is busy."""
+    torch.optim.SGD([torch.zeros(1)])

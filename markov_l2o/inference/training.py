@@ -1,78 +1,56 @@
-"""Where training runs: its seeds, its budget, its progress, and the journal from which it resumes."""
+"""What the stages of learning share: seeds, the time spent, the progress and the checkpoint."""
 
-import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path
 
-import safetensors.torch
 import torch
-from torch import Tensor
 
 from ..engine.kernel import Engine, Kernel
+from ..engine.price import Price
 from ..interface.algorithm import Algorithm
 from ..interface.problem import Problem
-from ..utils.errors import caller_level
-from ..utils.files import write_all
 from ..utils.isolation import derive
 from ..utils.progress import Report
+from .checkpoint import Checkpoint, Tensors
 
-Tensors = dict[str, Tensor]
+CORES = 2
+"""Budgets assume a small laptop. More cores make learning quicker, and leave its result the same."""
 
-_SECONDS_BETWEEN_SAVES = 3.0
-
-
-_FINISHED: ContextVar[list[Path] | None] = ContextVar("finished", default=None)
-
-
-@contextmanager
-def checkpoints_kept() -> Iterator[None]:
-    """Learning inside the block leaves its checkpoint until the whole block has succeeded."""
-    finished: list[Path] = []
-    token = _FINISHED.set(finished)
-    try:
-        yield
-    finally:
-        _FINISHED.reset(token)
-    for journal in finished:
-        journal.unlink(missing_ok=True)
+_SECONDS_PER_OPERATION_BUILT = 6e-4
+_STEPS_IN_A_DRY_RUN = 30
 
 
 @dataclass
 class Training:
     """`spent` counts modelled seconds, not a clock's, so that one seed gives one result on any machine.
 
-    Training is deterministic, so resuming means running it again with the costly results read from the `journal`.
+    `slowness` is the factor by which code that cannot be captured proved slower than the model takes it to be.
     """
 
     seed: int
     device: torch.device
     engine: Engine | None
-    executor: Executor | None
-    progress: Report
-    journal: Path | None = None
+    executor: Executor | None = None
+    progress: Report = lambda stage, done: None
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    slowness: float = 1.0
     spent: float = 0.0
     _draws: int = 0
-    _position: int = 0
-    _entries: dict[int, Tensors] = field(default_factory=dict)
-    _saved: float = field(default_factory=time.monotonic)
-
-    def __post_init__(self) -> None:
-        if self.journal is not None and self.journal.exists():
-            try:
-                tensors = safetensors.torch.load(self.journal.read_bytes())
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"the checkpoint {self.journal} is damaged; delete it to start afresh") from error
-            for key, tensor in tensors.items():
-                position, name = key.split("/", 1)
-                self._entries.setdefault(int(position), {})[name] = tensor.clone()
+    _place: int = 0
 
     def kernel(self, problem: Problem, algorithm: Algorithm, detailed: bool = True) -> Kernel:
         return Kernel(problem, algorithm, detailed=detailed, device=self.device, engine=self.engine)
+
+    def price(self, kernel: Kernel) -> Price:
+        """What a run adds to the time that the user waits."""
+        factor = self.slowness if kernel.graphs is None else 1 / CORES
+        return kernel.price._replace(start=factor * kernel.price.start, step=factor * kernel.price.step)
+
+    def setting_up(self, kernel: Kernel) -> float:
+        """The seconds that it takes to check, capture and build such a kernel."""
+        operations = len(kernel.graphs.step.calls) if kernel.graphs else 0
+        return _SECONDS_PER_OPERATION_BUILT * operations + _STEPS_IN_A_DRY_RUN * self.price(kernel).step
 
     def next_seed(self) -> int:
         self._draws += 1
@@ -82,32 +60,12 @@ class Training:
         return torch.Generator().manual_seed(self.next_seed())
 
     def once(self, work: Callable[[], Tensors]) -> Tensors:
-        """The result of `work`, which is not done again if the journal has it. Calls must not be nested."""
-        entry = self._entries.get(self._position)
-        if entry is None:
-            entry = {name: tensor.detach().contiguous() for name, tensor in work().items()}
-            entry["/clock"] = torch.tensor([self.spent, self._draws], dtype=torch.float64)
-            if self.journal is not None:
-                self._entries[self._position] = entry
-        self._position += 1
-        self.spent, self._draws = float(entry["/clock"][0]), int(entry["/clock"][1])
-        if time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES:
-            self.save()
-        return {name: tensor for name, tensor in entry.items() if name != "/clock"}
-
-    def save(self) -> None:
-        """A full disk must not cost the training that is still in memory, so it only brings a warning."""
-        if self.journal is not None and self._entries:
-            tensors = {f"{i}/{name}": t.clone() for i, entry in self._entries.items() for name, t in entry.items()}
-            try:
-                write_all(self.journal.parent, {self.journal.name: safetensors.torch.save(tensors)})
-            except OSError as error:
-                message = f"The checkpoint cannot be brought up to date ({error.strerror}); learning goes on."
-                warnings.warn(message, stacklevel=caller_level())
-        self._saved = time.monotonic()
-
-    def finish(self) -> None:
-        if self.journal is not None and (finished := _FINISHED.get()) is not None:
-            finished.append(self.journal)
-        elif self.journal is not None:
-            self.journal.unlink(missing_ok=True)
+        """The result of `work`, which is not done again if the checkpoint has it."""
+        place = self._place
+        self._place += 1
+        if (result := self.checkpoint.results.get(place)) is None:
+            result = {name: tensor.detach().contiguous() for name, tensor in work().items()}
+            result["/clock"] = torch.tensor([self.spent, self._draws, self._place], dtype=torch.float64)
+            self.checkpoint.add(place, result)
+        self.spent, self._draws, self._place = float(result["/clock"][0]), *map(int, result["/clock"][1:])
+        return {name: tensor for name, tensor in result.items() if name != "/clock"}

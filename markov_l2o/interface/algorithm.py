@@ -10,6 +10,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from .instances import Theta
 from .oracle import Oracle
 from .problem import Problem
 from .seen import Seen, reached_from
@@ -23,11 +24,14 @@ class Examples:
 
     `start` and `end` have one row for each problem: its x_0, and where the algorithm as it stands stopped.
     `gradients(points)` maps points of shape (problems, k, d) to the gradients there, for the first so many problems.
+    `theta` holds the problems, and `solved` tells whose runs met the stopping rule.
     """
 
     start: Tensor
     end: Tensor
     gradients: Callable[[Tensor], Tensor]
+    theta: Theta = field(default_factory=dict)
+    solved: Tensor = field(default_factory=lambda: torch.tensor(True))
 
 
 class Algorithm(ABC):

@@ -87,6 +87,9 @@ class Oracle:
     The loss and the gradient at one point count as one call. The proximal map is free.
     """
 
+    QUESTIONS = ("loss", "gradient", "objective", "penalty", "prox", "stationarity", "choose", "check")
+    """The methods from tensors to tensors. A saved program calls these."""
+
     def __init__(
         self, problem: Problem, theta: Theta, *, vectorised: bool = False, smooth: Smooth | None = None
     ) -> None:
@@ -122,17 +125,31 @@ class Oracle:
         return known["penalty"].clone()
 
     def prox(self, x: Tensor, step: Tensor | float) -> Tensor:
-        """The minimiser of h(u) + ‖u − x‖²/(2·step), which is x itself if there is no penalty."""
+        """The minimiser of h(u) + ‖u − x‖²/(2·step), which is x itself if there is no penalty.
+
+        `step` is a number, or a vector that is constant within each of the penalty's `blocks`.
+        """
         if self.problem.penalty is None:
             return x
         step = torch.as_tensor(step, dtype=x.dtype, device=x.device)
-        return self.problem.penalty.prox(self._shaped(x), step, self.theta).reshape(-1)
+        return self.problem.penalty.prox(
+            self._shaped(x), self._shaped(step) if step.numel() > 1 else step, self.theta
+        ).reshape(-1)
 
     def stationarity(self, x: Tensor) -> Tensor:
         """The norm of the shortest subgradient of f + h."""
         if self.problem.penalty is None:
             return self.gradient(x).norm()
         return self.problem.penalty.subgradient(self._shaped(x), self._shaped(self.gradient(x)), self.theta).norm()
+
+    def check(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The stopping rule's quantity at x, and whether x meets the rule. It is free."""
+        return self.problem.rule.check(self.observer(), x)
+
+    @property
+    def start(self) -> Tensor:
+        """The problem's own start, which a run that is warm-started does not have as its x₀."""
+        return self.problem.initial_point(self.theta)
 
     @property
     def smoothness(self) -> Tensor | float | None:

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ class Penalty:
     `least_subgradient(x, gradient, theta)` is the shortest vector in gradient + ∂h(x). If it is left out, a very
     short proximal-gradient step approximates it.
     `requires` maps what must be true of θ, in words, to a test of it.
+    `blocks` tells which coordinates may have a step of their own: "each" for a sum over the coordinates, or a label
+    for each coordinate. `step` may then have the shape of x. By default all share one step.
     """
 
     value: Callable[[Tensor, Theta], Tensor]
@@ -29,6 +32,14 @@ class Penalty:
     least_subgradient: Callable[[Tensor, Tensor, Theta], Tensor] | None = None
     name: str = "custom"
     requires: Mapping[str, Callable[[Theta], Tensor]] = field(default_factory=dict, hash=False)
+    blocks: Literal["each"] | Tensor | None = field(default=None, compare=False)
+
+    def tied(self, values: Tensor) -> Tensor:
+        """The mean of `values` over each coordinate's block."""
+        if isinstance(self.blocks, str):
+            return values
+        labels = torch.zeros(len(values), dtype=torch.int64) if self.blocks is None else self.blocks.flatten()
+        return (labels.bincount(values) / labels.bincount())[labels]
 
     def subgradient(self, x: Tensor, gradient: Tensor, theta: Theta) -> Tensor:
         if self.least_subgradient is not None:
@@ -78,7 +89,7 @@ def l1(weight: Setting) -> Penalty:
         shifted = gradient + _look_up(weight, theta, x) * x.sign()
         return torch.where(x == 0, prox(gradient, x.new_ones(()), theta), shifted)
 
-    return Penalty(value, prox, least_subgradient, "l1", requires)
+    return Penalty(value, prox, least_subgradient, "l1", requires, "each")
 
 
 def box(lower: Setting = -math.inf, upper: Setting = math.inf) -> Penalty:
@@ -98,7 +109,7 @@ def box(lower: Setting = -math.inf, upper: Setting = math.inf) -> Penalty:
         held_above = (x >= _look_up(upper, theta, x)) & (gradient < 0)
         return torch.where(held_below | held_above, 0.0, gradient)
 
-    return Penalty(value, prox, least_subgradient, "box", requires)
+    return Penalty(value, prox, least_subgradient, "box", requires, "each")
 
 
 def non_negative() -> Penalty:
@@ -128,4 +139,4 @@ def group(weight: Setting, groups: Tensor | list[int]) -> Penalty:
         shifted = gradient + _look_up(weight, theta, x) * x / norms(x)
         return torch.where(at_zero, prox(gradient, x.new_ones(()), theta), shifted)
 
-    return Penalty(value, prox, least_subgradient, "group", requires)
+    return Penalty(value, prox, least_subgradient, "group", requires, labels)

@@ -139,6 +139,16 @@ class Problem:
         return False
 
     @cached_property
+    def keys_in_objective(self) -> list[str]:
+        """The entries of θ that the loss or the penalty looks at. Any other, such as a ground truth, is no input."""
+        theta = Watched(self.examples[0])
+        with plain_torch(), seeded(0), Promote(self.dtype):
+            self.value(x := self.initial_point(self.examples[0]), theta)
+            if self.penalty is not None:
+                self.penalty.value(x if isinstance(self.shapes, dict) else self.unflatten(x), theta)
+        return [key for key in self.examples[0] if key in theta.read]
+
+    @cached_property
     def rule(self) -> Rule:
         return self.stop if isinstance(self.stop, Rule) else when(self.stop, self.differentiable)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import pyro
 import torch
 from pyro.distributions import TorchDistribution, constraints
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from ..utils.errors import whole_number
 from .instances import Theta
+
+_FEW_ROWS = 32
+"""Up to this size Floyd's method is the quickest, though its work grows as the square."""
 
 
 class Subset(TorchDistribution):
@@ -25,12 +29,24 @@ class Subset(TorchDistribution):
         super().__init__(event_shape=torch.Size([size]), validate_args=False)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        if 1 < self.size <= _FEW_ROWS:
+            return self._floyd(sample_shape)
         if self.count <= 4 * self.size**2:
             return torch.rand(*sample_shape, self.count, dtype=torch.float64).topk(self.size, sorted=False).indices
         rows = torch.randint(self.count, (*sample_shape, self.size))
         while (repeats := (rows.sort().values.diff() == 0).any(-1, keepdim=True)).any():  # One draw in 8 at most.
             rows = torch.where(repeats, torch.randint_like(rows, self.count), rows)
         return rows
+
+    def _floyd(self, sample_shape: Sequence[int]) -> Tensor:
+        """Row j is uniform up to a limit that grows by one each time, or is that limit if it repeats an earlier row."""
+        limits = np.arange(self.count - self.size, self.count)
+        rows = (
+            torch.rand(self.size, math.prod(sample_shape), dtype=torch.float64).numpy() * (limits[:, None] + 1)
+        ).astype(np.int64)
+        for j in range(1, self.size):
+            rows[j][(rows[:j] == rows[j]).any(0)] = limits[j]
+        return torch.from_numpy(rows.T.copy()).reshape(*sample_shape, self.size)
 
     def log_prob(self, value: Tensor) -> Tensor:
         return torch.zeros_like(value[..., 0], dtype=torch.float64) - math.log(math.comb(self.count, self.size))

@@ -1,23 +1,33 @@
-"""The built-in classes by name, with the numbers of problems that the papers use."""
+"""The built-in classes by name."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
+from ..algorithms import MessagePassing
+from ..certificates.budgets import Quantile
 from ..interface.problem import Problem
 from .imaging import deblurring, sparse_coding
 from .least_squares import lasso, quadratics, rotated_quadratics
 from .networks import network, network_minibatch
+from .recovery import recovery_error, sparse_recovery
 
 
 class Entry(NamedTuple):
-    """`make` of a class with `images` takes a picture or a folder of them."""
+    """`make` of a class with `images` takes a picture or a folder of them.
+
+    `n_prior` and `n` are the papers', which the benchmarks use. `options` are the class's defaults for `learn`.
+    """
 
     make: Callable[..., Problem]
     n_prior: int
     n: int
     summary: str
     images: bool = False
+    options: Mapping[str, Any] = MappingProxyType({})
 
+
+_RECOVERY = {"algorithm": MessagePassing(), "objective": recovery_error, "claims": [Quantile(0.9, of=recovery_error)]}
 
 CATALOGUE = {
     "quadratics": Entry(quadratics, 750, 1000, "ill-conditioned diagonal least squares"),
@@ -27,4 +37,7 @@ CATALOGUE = {
     "network-minibatch": Entry(network_minibatch, 750, 1000, "the same, from 5 of 50 points a step"),
     "deblurring": Entry(deblurring, 750, 1000, "total-variation deblurring of 64 × 64 crops", images=True),
     "sparse-coding": Entry(sparse_coding, 1000, 5000, "sparse codes for 8 × 8 patches", images=True),
+    "sparse-recovery": Entry(
+        sparse_recovery, 2000, 10_000, "a sparse signal from half as many measurements", options=_RECOVERY
+    ),
 }

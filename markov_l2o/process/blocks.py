@@ -9,7 +9,7 @@ import io
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -60,13 +60,15 @@ class Problems:
     n: int
     seed: int
     data: Theta | None = None
+    _drawn: Theta = field(default_factory=dict, init=False)
 
     def blocks(self) -> Iterator[Block]:
         size = _BLOCK_NUMBERS // (self.problem.dimension + theta_size(self.problem))
         size = 2 ** min(max(size.bit_length() - 1, 2), 13)
         for first in range(0, self.n, size):
             # A slice is copied, or pickling it would send all of the data.
-            data = self.data and {key: value[first : first + size].clone() for key, value in self.data.items()}
+            known = self.data or (self._drawn if self._drawn and first < instances.count(self._drawn) else None)
+            data = known and {key: value[first : first + size].clone() for key, value in known.items()}
             yield Block(first, min(size, self.n - first), derive(self.seed, first), data)
 
     @functools.cached_property
@@ -75,17 +77,13 @@ class Problems:
         return theta_sampler(self.problem) if self.data is None else None
 
     def head(self, n: int) -> Theta:
-        """The first n problems, in memory."""
-        parts = []
-        for block in self.blocks():
-            if block.first >= n:
-                break
-            parts.append(block.theta(self.sampler))
-        return trees.take(trees.concatenate(parts), slice(n))
-
-    def affordable_head(self) -> tuple[Theta, int]:
-        """As many of the first problems as training can use and hold, and their number."""
-        return self.head(self.affordable), self.affordable
+        """The first n problems. Their blocks stay in memory, and are not drawn again."""
+        if self.data is not None:
+            return trees.take(self.data, slice(n))
+        while (count := instances.count(self._drawn) if self._drawn else 0) < n:
+            part = next(block for block in self.blocks() if block.first == count).theta(self.sampler)
+            self._drawn.update(trees.concatenate([self._drawn, part]) if count else part)
+        return trees.take(self._drawn, slice(n))
 
     @property
     def affordable(self) -> int:

@@ -6,7 +6,7 @@ Below, d_t = ‖x_{t+1} − x_t‖ and v_t is the shortest subgradient at x_t. S
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,11 +23,15 @@ RESTS = 30
 
 @dataclass(frozen=True)
 class Event:
-    """A truth value for each run. `keep` lists what the runs must have kept."""
+    """A truth value for each run. `keep` lists what the runs must have kept.
+
+    `needs_descent` tells training that only a run whose loss falls at every step is inside.
+    """
 
     name: str
     of: Callable[[Runs], Tensor]
     keep: tuple[str, ...] = ()
+    needs_descent: bool = False
 
     def __call__(self, source: Runs | Trace) -> Tensor:
         return self.of(runs_of(source))
@@ -48,9 +52,10 @@ class Event:
     def __bool__(self) -> bool:
         raise TypeError("combine events with &, | and ~, not with `and`, `or` and `not`")
 
-    def _combined(self, join: Callable[[Tensor, Tensor], Tensor], sign: str, other: "Event") -> "Event":
+    def _combined(self, join: Callable[[Any, Any], Any], sign: str, other: "Event") -> "Event":
         name = f"({self.name} {sign} {other.name})"
-        return Event(name, lambda runs: join(self.of(runs), other.of(runs)), self.keep + other.keep)
+        descends = not join(not self.needs_descent, not other.needs_descent)
+        return Event(name, lambda runs: join(self.of(runs), other.of(runs)), self.keep + other.keep, descends)
 
 
 def event(*, keep: Sequence[str] = ()) -> Callable[[Callable[[Runs], Any]], Event]:
@@ -66,7 +71,7 @@ def _condition(name: str, constant: float, holds: Callable[[dict[str, Tensor]], 
 
 def descent(a: float) -> Event:
     """A_desc: ℓ_{t+1} + a·d_t² ≤ ℓ_t + s at every step, where s is 16 units of rounding in ℓ_t."""
-    return _condition("descent", a, lambda stats: stats["descent"] >= a)
+    return replace(_condition("descent", a, lambda stats: stats["descent"] >= a), needs_descent=True)
 
 
 def relative_error(b: float, rests: int = RESTS) -> Event:

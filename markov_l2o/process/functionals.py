@@ -34,12 +34,18 @@ def for_each_run(function: Callable[[Runs], Any], dtype: torch.dtype) -> Callabl
 
 @dataclass(frozen=True)
 class Functional:
-    """A number for each run, where smaller is better. `keep` lists what the runs must have kept."""
+    """A number for each run, where smaller is better. `keep` lists what the runs must have kept.
+
+    `of_one` is the function of one run that it was made from, if any. `needs_descent` tells training that a run must
+    lower the loss at every step to score well.
+    """
 
     name: str
     of: Callable[[Runs], Tensor]
     limits: Callable[[Setting], tuple[float, float]]
     keep: tuple[str, ...] = ()
+    of_one: Callable[[Runs], Any] | None = None
+    needs_descent: bool = False
 
     def __call__(self, source: Runs | Trace) -> Tensor:
         return self.of(runs_of(source))
@@ -69,7 +75,7 @@ def functional(low: float, high: float, *, keep: Sequence[str] = ()) -> Callable
                 )
             return values
 
-        return Functional(function.__name__, of, lambda _: (low, high), ("x", "theta", *keep))
+        return Functional(function.__name__, of, lambda _: (low, high), ("x", "theta", *keep), function)
 
     return decorate
 
@@ -82,3 +88,12 @@ rate = Functional("rate", lambda runs: runs.rate, lambda _: (0, 1))
 
 oracle_calls = Functional("oracle_calls", lambda runs: runs.oracle_calls, lambda s: (0, s.most_calls))
 """The points at which the algorithm asked for the loss or the gradient, those in `init` included."""
+
+
+def steps_within(event: Any) -> Functional:
+    """min(τ, t_max) for a run in `event`, and t_max for any other. As an objective it asks for speed and the event."""
+
+    def of(runs: Runs) -> Tensor:
+        return torch.where(event(runs), runs.stopping_time, runs.setting.t_max)
+
+    return Functional(f"steps_within_{event.name}", of, stopping_time.limits, event.keep, None, event.needs_descent)

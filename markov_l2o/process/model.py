@@ -1,6 +1,7 @@
 """The Markovian model as an ordinary Pyro program."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import pyro
@@ -35,7 +36,10 @@ class Model:
 
     def __init__(self, kernel: Kernel, keep: Collection[str], instances: Theta | None = None) -> None:
         self.kernel, self._keep, self._instances = kernel, keep, instances or kernel.problem.theta
-        self._sampler = theta_sampler(kernel.problem)
+
+    @cached_property
+    def _sampler(self) -> Sampler | None:
+        return theta_sampler(self.kernel.problem)
 
     @plain_torch()
     def prior(self, n: int = 1) -> Alpha:

@@ -9,6 +9,7 @@ from ..engine.kernel import Engine
 from ..inference.distributions import Drawn
 from ..interface.algorithm import Algorithm
 from ..interface.problem import Problem
+from ..timing import Timing
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,3 +24,4 @@ class Contents:
     history: tuple[float, ...]
     parameters: dict[str, Tensor]
     forced_engine: Engine | None
+    timing: Timing | None = None

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from .. import algorithms
 from ..interface.algorithm import Algorithm, Fixed, Seen
+from .recording import Recorded
 
 _CLASSES: dict[str, type] = {name: getattr(algorithms, name) for name in algorithms.__all__} | {
     "Fixed": Fixed,
     "Seen": Seen,
+    "Recorded": Recorded,
 }
 
 

@@ -1,5 +1,7 @@
 """Saving and loading a solver as one safetensors file."""
 
+import contextlib
+import dataclasses
 import hashlib
 import json
 from pathlib import Path
@@ -16,14 +18,15 @@ from ..inference.parameter_space import ParameterSpace
 from ..interface import stop
 from ..interface.algorithm import Algorithm, Deploys, Fixed, as_algorithm
 from ..interface.problem import Problem
+from ..timing import Timing
 from ..utils import trees
 from ..utils.files import replacing
 from ..utils.isolation import plain_torch, seeded
-from . import fingerprint, migration, whole_runs
+from . import fingerprint, migration, recording, whole_runs
 from .contents import Contents
 from .encoding import decode, encode, is_built_in
 
-FORMAT = 2
+FORMAT = 3
 
 _GUIDE_DRAWS = 1024
 
@@ -44,6 +47,8 @@ def save(solver: Contents, path: Path) -> None:
         "seen": solver.posterior.seen(),
         "history": torch.tensor(solver.history, dtype=torch.float64),
         "parameters": solver.parameters,
+        "timing": solver.timing and dataclasses.asdict(solver.timing),
+        "program": recording.record(solver.problem, space, alpha) if is_built_in(space.algorithm) else None,
         "probes": _probes(solver.problem, Fixed(space.algorithm, alpha)),
     }
     tensors: dict[str, Tensor] = {}
@@ -68,10 +73,17 @@ def read(
     if metadata["format_version"] == "1":
         migration.from_format_1(content, facts, problem)
     problem = migration.with_certified_rule(problem, facts)
-    inner = decode(encoded["algorithm"], tensors) if algorithm is None else as_algorithm(algorithm)
+    if metadata["format_version"] in ("1", "2"):
+        migration.from_format_2(content, problem)
+    if differences := _problem_differences(problem, facts, content["probes"], same_law):
+        raise ValueError(f"the certificate in {path} would not apply: {'; '.join(differences)}")
+    inner = (
+        _saved_algorithm(encoded["algorithm"], tensors, content, problem)
+        if algorithm is None
+        else as_algorithm(algorithm)
+    )
     fixed, probes = Fixed(inner, content["alpha"], content["seen"]), content["probes"]
-    differences = _problem_differences(problem, facts, probes, same_law)
-    if differences := differences or _algorithm_differences(problem, fixed, probes):
+    if differences := _algorithm_differences(problem, fixed, probes):
         raise ValueError(f"the certificate in {path} would not apply: {'; '.join(differences)}")
     space = ParameterSpace(problem, inner, {key: fixed.alpha[key] for key in content["measured"]}, content["frozen"])
     prior, posterior = (
@@ -90,7 +102,22 @@ def read(
         history,
         content.get("parameters", {}),
         engine or content.get("engine"),
+        Timing(**content["timing"]) if content.get("timing") else None,
     )
+
+
+def _saved_algorithm(encoded: Any, tensors: dict[str, Tensor], content: dict[str, Any], problem: Problem) -> Algorithm:
+    """The built-in algorithm of that name if it still is the saved program, and otherwise the saved program itself."""
+    if (program := content.get("program")) is None:
+        return decode(encoded, tensors)
+    with contextlib.suppress(KeyError, TypeError, ValueError):  # Its name, its settings or its α may have changed.
+        algorithm = decode(encoded, tensors)
+        calibrated = {key: content["alpha"][key] for key in content["measured"]}
+        space = ParameterSpace(problem, algorithm, calibrated, content["frozen"])
+        if recording.record(problem, space, content["alpha"])["digest"] == program["digest"]:
+            return algorithm
+    content["frozen"] = {}
+    return recording.Recorded(program)
 
 
 def _open(path: Path) -> tuple[dict[str, str], dict[str, Tensor]]:
@@ -187,7 +214,7 @@ def _problem_differences(problem: Problem, saved: dict[str, Any], probes: dict[s
 def _algorithm_differences(problem: Problem, fixed: Fixed, probes: dict[str, Any]) -> list[str]:
     kernel = Kernel(problem, fixed, detailed=False)
     steps = fingerprint.first_steps(kernel, probes["theta"], probes["noise"], fixed.alpha)
-    same_noise = trees.same(fingerprint.probe_noise(kernel), probes["noise"], 1e-5)
+    same_noise = probes.get("other_draws") or trees.same(fingerprint.probe_noise(kernel), probes["noise"], 1e-5)
     same_generator = trees.same(fingerprint.random_numbers(), probes["random"], 1e-6)
     if not trees.same(steps, probes["steps"], 1e-3) or (same_generator and not same_noise):
         return [f"{fixed.label()} takes other steps than the algorithm that was saved"]

@@ -30,6 +30,11 @@ def from_format_1(content: dict[str, Any], facts: dict[str, Any], problem: Probl
         content["probes"]["drawn"] = False
 
 
+def from_format_2(content: dict[str, Any], problem: Problem) -> None:
+    """Mini-batches keep their distribution, but a seed now gives other rows."""
+    content["probes"]["other_draws"] = problem.rows is not None
+
+
 def with_certified_rule(problem: Problem, facts: dict[str, Any]) -> Problem:
     """The problem at the step 1/smoothness, if the solver was certified at that and the problem's rule means it."""
     tolerance = problem.rule.tolerance

@@ -33,3 +33,8 @@ def reporting(progress: bool | Report) -> Iterator[Report]:
     finally:
         if tasks:
             display.stop()
+
+
+def part_of(report: Callable[[float], None], number: int, count: int) -> Callable[[float], None]:
+    """The report for one of `count` equal parts of a job."""
+    return lambda done: report((number + done) / count)

@@ -104,7 +104,9 @@ class DouglasRachford(Algorithm):
 
     def step(self, alpha: Alpha, oracle: Oracle, state: Splitting, eta: None) -> Splitting:
         rho, damping = state.calibrated if self.hessian is None else self._factorised(self.hessian)
-        z = douglas_rachford(oracle, state.x, state.z, rho, self.relax, lambda v: v @ damping, sweeps=1)
+        z = douglas_rachford(
+            oracle.prox, state.x, oracle.gradient(state.x), state.z, rho, self.relax, lambda v: v @ damping, sweeps=1
+        )
         return Splitting(oracle.prox(z, 1 / rho), z, state.calibrated)
 
     def _factorised(self, hessian: Tensor) -> tuple[Tensor, ...]:

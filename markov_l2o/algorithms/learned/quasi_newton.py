@@ -11,7 +11,7 @@ from ...interface.algorithm import Algorithm, Alpha, Examples
 from ...interface.oracle import Oracle, slack
 from ...interface.problem import Problem
 from ..bases import Basis, Diagonal
-from ..parameters import normal, preconditioner, require_smooth
+from ..parameters import normal, preconditioner, require_smooth, spread_out
 from ..secants import Secants, dot
 from ..trials import Trial, keep_better
 from . import edges
@@ -49,26 +49,28 @@ class QuasiNewton(Algorithm):
     basis: Basis = field(default_factory=Diagonal)
     edges: bool = False
     memory: int | None = None
+    network: bool = True
 
     def prior(self, problem: Problem) -> Alpha:
         require_smooth(self, problem)
-        hidden = torch.arange(_HIDDEN * _FEATURES).double().square().sin().reshape(_HIDDEN, _FEATURES) / 2
+        hidden = spread_out(_HIDDEN, _FEATURES) / 2
         fixed = self.basis.uncalibrated(problem) | (edges.prior() if self.edges else {})
-        return fixed | {
+        alpha = fixed | {
             "jump": torch.zeros(problem.dimension),
             "damping": normal("damping", -10.0, 4.0),
             "power": normal("power", 1.0, 0.15),
             "first": normal("first", 0.0, 1.0),
             "stride": normal("stride", 0.0, 0.15),
             "boost": normal("boost", 0.0, 0.5),
-            "late": normal("late", torch.tensor([-0.15, 0.3]), 0.15),
+            **({"late": normal("late", torch.tensor([-0.15, 0.3]), 0.15)} if self.network else {}),
             "retention": normal("retention", 2.0, 1.5),
-            "blend": normal("blend", 0.0 if self.edges else 0.3, 0.1),
+            **({"blend": normal("blend", 0.0 if self.edges else 0.3, 0.1)} if self.network else {}),
             "quadratic": normal("quadratic", -5.0, 2.0),
             "weights": normal("weights", 0.0, 1.0, problem.dimension),
-            "hidden": normal("hidden", hidden, 0.1),
-            "output": normal("output", 0.0, 0.01, 2, _HIDDEN),
         }
+        if self.network:
+            alpha |= {"hidden": normal("hidden", hidden, 0.1), "output": normal("output", 0.0, 0.01, 2, _HIDDEN)}
+        return alpha
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
         moves = examples.end - examples.start
@@ -94,7 +96,7 @@ class QuasiNewton(Algorithm):
     def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> QuasiNewtonState:
         gradient, loss = self.basis.coefficients(alpha, oracle.problem, oracle.gradient(x)), oracle.loss(x)
         scale = alpha["first"].exp() * torch.where(alpha["calibrated"], 1.0, 1 / gradient.norm())
-        jump = self.basis.coefficients(alpha, oracle.problem, alpha["jump"])
+        jump = self.basis.rotated(alpha, oracle.problem, alpha["jump"] / alpha.get("scale", 1))
         direction = torch.where(alpha["jump"].any(), jump, -scale * _metric(alpha) * gradient)
         secants, one = Secants.empty(self.memory or (16 if len(x) <= 1024 else 4), x), torch.ones_like(loss)
         return QuasiNewtonState(x, gradient, x, loss, gradient, direction, secants, scale, one, slack(loss), one)
@@ -123,7 +125,8 @@ class QuasiNewton(Algorithm):
         jumped = alpha["jump"].any() & (state.age == 1) & ~quadratic  # Its secant says little about where it ends.
         usable = usable & ~jumped
         short, long = (a.where(usable, 1.0) / b.where(usable, 1.0) for a, b in ((sy, yy), (ss, sy)))
-        scale = torch.where(usable, short * (long / short) ** alpha["blend"].detach(), state.scale)
+        blend = (long / short) ** alpha["blend"].detach() if self.network else 1
+        scale = torch.where(usable, short * blend, state.scale)
         # A step across a kink shows a huge curvature, so the scale may only fall slowly.
         scale = torch.maximum(scale, alpha["retention"].detach().sigmoid() * state.scale * (state.age > 3))
         trust = torch.where(
@@ -163,6 +166,9 @@ def _control(alpha: Alpha, features: Tensor, age: Tensor) -> Tensor:
     Short unrolls reward caution, which stalls long runs. So with age the network gives way to the two numbers `late`,
     which only the true stopping time trains.
     """
+    constant = torch.stack([alpha["stride"], alpha["boost"]])
+    if "output" not in alpha:
+        return constant.exp()
     features, old = features.detach().nan_to_num(0, 0, 0).clamp(-4, 4), 1 / (1 + (15 / age) ** 2)
     output = dot(alpha["output"], dot(alpha["hidden"], features).tanh())
-    return (torch.stack([alpha["stride"], alpha["boost"]]) + output.lerp(alpha["late"].detach(), old)).exp()
+    return (constant + output.lerp(alpha["late"].detach(), old)).exp()

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...interface.algorithm import Algorithm, Alpha, Examples
 from ...interface.oracle import Oracle, slack
 from ...interface.problem import Problem
-from ..bases import Basis, Dense, require_dense
+from ..bases import Basis, Dense, require_dense, without_flat_directions
 from ..parameters import normal
 from ..secants import dot
 from ..sweeps import dense_damping, douglas_rachford
@@ -24,7 +24,10 @@ from ..trials import keep_better
 
 
 class SplittingState(NamedTuple):
-    """x is the best point so far. The splitting stands at `trial`, where `dual` is a subgradient of the penalty."""
+    """x is the best point so far. The splitting stands at `trial`, where `dual` is a subgradient of the penalty.
+
+    All but x are in the basis's scaled coordinates.
+    """
 
     x: Tensor
     trial: Tensor
@@ -49,11 +52,7 @@ class _Splitting(Algorithm):
         }
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
-        entries = self.basis.calibrate(problem, examples)
-        if "basis" in entries:  # Flat directions need no products.
-            curved = entries["curvature"] > 1e-8 * entries["curvature"].max()
-            entries |= {"curvature": entries["curvature"][curved], "basis": entries["basis"][:, curved]}
-        return entries
+        return without_flat_directions(self.basis.calibrate(problem, examples))
 
     @abstractmethod
     def _first_model(self, alpha: Alpha, problem: Problem, scale: Tensor) -> Tensor:
@@ -77,16 +76,24 @@ class _Splitting(Algorithm):
         guess = oracle.gradient(x).norm() / (1 + x.norm())
         scale = torch.where(alpha["calibrated"] | (guess == 0), 1.0, guess)
         zero, model = torch.zeros_like(x), self._first_model(alpha, oracle.problem, scale)
-        return SplittingState(x, x, zero, zero, zero, model, slack(oracle.loss(x)))
+        return SplittingState(x, x / alpha.get("scale", 1), zero, zero, zero, model, slack(oracle.loss(x)))
 
     def step(self, alpha: Alpha, oracle: Oracle, state: SplittingState, eta: None) -> SplittingState:
-        problem, x, model = oracle.problem, state.x, state.model
+        problem, x, model, unit = oracle.problem, state.x, state.model, alpha.get("scale", 1)
+        u, gradient = x / unit, unit * oracle.gradient(x)
+
+        def prox(point: Tensor, step: Tensor) -> Tensor:
+            """From scaled coordinates to the problem's own."""
+            return oracle.prox(unit * point, unit * unit * step)
+
         mean = self._trace(alpha, model) / len(x)
         # The best ρ varies between instances; it follows the sizes of the dual and the primal variable.
         sizes = (state.dual.norm() / (state.trial.norm() * mean)).log().nan_to_num(0, 0, 0).clamp(-5, 5)
         rho = mean * (alpha["rho"] + alpha["balance"] * sizes).exp()
         before, damp = state.trial + state.dual / rho, self._damping(alpha, problem, model, rho)
-        z = douglas_rachford(oracle, x, before, rho, 2 * alpha["relax"].sigmoid(), damp, self.sweeps)
+        z = douglas_rachford(
+            lambda *at: prox(*at) / unit, u, gradient, before, rho, 2 * alpha["relax"].sigmoid(), damp, self.sweeps
+        )
 
         change = z - before
         size, overlap, last = (
@@ -97,20 +104,20 @@ class _Splitting(Algorithm):
         ridge = 0.04 * alpha["mixing"].exp() * size  # Where the change is constant, this makes the mixing speed up.
         weight = (overlap - size + 1.5 * ridge) / (size - 2 * overlap + last + ridge)
         mixed = z + torch.where(size < 1.1 * last, weight, 0.0) * (z - state.last_z)
-        trial = oracle.prox(mixed, 1 / rho)
+        trial = prox(mixed, 1 / rho)
 
-        s, y = trial - x, oracle.gradient(trial) - oracle.gradient(x)
+        s, y = trial / unit - u, unit * oracle.gradient(trial) - gradient
         finite = (oracle.objective(trial) + y.sum()).abs() < torch.inf
         best, better = keep_better(oracle, trial, x, finite, state.noise)
         curvature = self._along(alpha, problem, model, s)
-        promised = dot(oracle.gradient(x), s) + curvature / 2 + oracle.penalty(trial) - oracle.penalty(x)
+        promised = dot(gradient, s) + curvature / 2 + oracle.penalty(trial) - oracle.penalty(x)
         overshot = ~better & (promised < -state.noise)
         ratio = (dot(s, y) / curvature).nan_to_num(1, 1, 1).clamp(0.05, 1e3)
         factor = torch.where(overshot, ratio.clamp_min(2), ratio ** alpha["rescale"].sigmoid())
         return SplittingState(
             best,
-            torch.where(finite, trial, x),
-            torch.where(finite, rho * (mixed - trial), 0.0),
+            torch.where(finite, trial / unit, u),
+            torch.where(finite, rho * (mixed - trial / unit), 0.0),
             z,
             torch.where(better, change, 0.0),
             self._corrected(model * torch.where(finite, factor, 10.0), s, y),
@@ -132,7 +139,7 @@ class ProximalSplitting(_Splitting):
         return model * alpha["curvature"].sum()
 
     def _along(self, alpha: Alpha, problem: Problem, model: Tensor, s: Tensor) -> Tensor:
-        return model * dot(alpha["curvature"], self.basis.coefficients(alpha, problem, s).square())
+        return model * dot(alpha["curvature"], self.basis.rotated(alpha, problem, s).square())
 
     def _damping(self, alpha: Alpha, problem: Problem, model: Tensor, rho: Tensor) -> Callable[[Tensor], Tensor]:
         # The argument vanishes at the solution, so single precision costs no accuracy there and is far faster.
@@ -140,8 +147,8 @@ class ProximalSplitting(_Splitting):
         single = {"basis": alpha["basis"].float()} if "basis" in alpha else {}
 
         def damp(v: Tensor) -> Tensor:
-            coefficients = self.basis.coefficients(single, problem, v.float())
-            return self.basis.vector(single, problem, factors * coefficients).to(v.dtype)
+            coefficients = self.basis.rotated(single, problem, v.float())
+            return self.basis.unrotated(single, problem, factors * coefficients).to(v.dtype)
 
         return damp
 
@@ -158,8 +165,8 @@ class ProximalNewton(_Splitting):
         return super().prior(problem)
 
     def _first_model(self, alpha: Alpha, problem: Problem, scale: Tensor) -> Tensor:
-        directions = self.basis.coefficients(alpha, problem, torch.eye(problem.dimension, dtype=scale.dtype))
-        return scale * self.basis.vector(alpha, problem, alpha["curvature"] * directions)
+        directions = self.basis.rotated(alpha, problem, torch.eye(problem.dimension, dtype=scale.dtype))
+        return scale * self.basis.unrotated(alpha, problem, alpha["curvature"] * directions)
 
     def _trace(self, alpha: Alpha, model: Tensor) -> Tensor:
         return model.diagonal().sum()

@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import platformdirs
@@ -26,6 +27,11 @@ _MOST_ENTRIES = 2000
 """About 100 MB. Beyond it, the entries that were used longest ago are removed."""
 
 _MOST_SECONDS = 300
+
+_LONG_SOURCE = 400_000
+"""Characters of C from which a lighter optimisation keeps the build to seconds."""
+
+_UNDER_WAY: dict[str, threading.Thread] = {}
 
 _SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 
@@ -128,10 +134,29 @@ def _keep(entry: Path, library: bytes) -> None:
                 shutil.rmtree(old, ignore_errors=True)
 
 
-@functools.lru_cache(maxsize=256)
-def library(source: str, optimisation: int = 2) -> ctypes.CDLL:
+def build_ahead(source: str) -> None:
+    """Start to compile on another core. `library` waits for the result, and is the one to report a failure."""
+
+    def build() -> None:
+        with contextlib.suppress(Unsupported):
+            _library(source)
+        _UNDER_WAY.pop(source, None)
+
+    if _UNDER_WAY.setdefault(source, thread := threading.Thread(target=build)) is thread:
+        thread.start()
+
+
+def library(source: str) -> ctypes.CDLL:
     """The compiled source. Its functions are marked EXPORT, and release the interpreter's lock."""
-    source, flags, folder = _declarations() + source, [f"-O{optimisation}", *_FLAGS], cache_folder()
+    if (thread := _UNDER_WAY.get(source)) and thread.is_alive():
+        thread.join()
+    return _library(source)
+
+
+@functools.lru_cache(maxsize=256)
+def _library(source: str) -> ctypes.CDLL:
+    flags = ["-O2" if len(source) < _LONG_SOURCE else "-O1", *_FLAGS]
+    source, folder = _declarations() + source, cache_folder()
     entry = folder and folder / _digest("\n".join([_target(), *flags, source]).encode())
     if entry and (found := _cached(entry)):
         return found

@@ -1,6 +1,6 @@
 """Deciding which arrays are stored. Any other is computed, entry by entry, inside the one loop that reads it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,12 +38,15 @@ def loops(array: Array) -> list[Loop]:
 
 
 class Fusion:
-    """`stored` lists the arrays to compute, in order. `reads` gives the arrays in memory that each of them needs."""
+    """`stored` lists the arrays to compute, in order. `reads` gives the arrays in memory that each of them needs.
+
+    `functions` names those that each loop applies.
+    """
 
     def __init__(self, outputs: Sequence[Array]) -> None:
         self._needed = set(outputs)
         self._requests: defaultdict[Array, dict[tuple[Loop, Access], None]] = defaultdict(dict)
-        self._lengths: Counter[Loop] = Counter()
+        self.functions: defaultdict[Loop, list[str]] = defaultdict(list)
         self.reads: defaultdict[Array, dict[Array, None]] = defaultdict(dict)
         self.stored: list[Array] = []
         for array in reversed(in_order(outputs)):
@@ -68,7 +71,7 @@ class Fusion:
         ((loop, access),) = requests
         repeated = access.repeats or (loop.target.varies and not array.varies)
         reaches = all(access.through(operand.detail) for operand in array.operands if operand.op == "view")
-        return not repeated and reaches and self._lengths[loop] < _MOST_FUSED
+        return not repeated and reaches and len(self.functions[loop]) < _MOST_FUSED
 
     def _pass_on(self, array: Array, loop: Loop, access: Access) -> None:
         operands = array.operands
@@ -77,7 +80,7 @@ class Fusion:
         elif array.op == "take":
             self._need(loop.target, operands[1])
             operands = operands[:1]
-        self._lengths[loop] += array.op == "map"
+        self.functions[loop] += [array.detail] if array.op == "map" else []
         for operand in operands:
             self._requests[operand][loop, access] = None
 

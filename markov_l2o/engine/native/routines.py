@@ -134,3 +134,10 @@ def source(array: Array) -> str:
     moves = [f"{name} += {math.prod(part.shape[-axes:])}" for name, part in parts.items()]
     loop = f"for (int64_t h = 0; h < {math.prod(array.shape[:-axes])}; h++, {', '.join(moves)})"
     return f"({', '.join(parameters)}) {{\n{loop} {{{body}\n}}\n}}"
+
+
+def operations(array: Array) -> int:
+    """A rough count of a routine's arithmetic."""
+    n = array.operands[0].shape[-1]
+    per_entry = {"cumulative": 2, "permutation": 2, "argsort": 8 * n.bit_length(), "orthogonalise": 20 * n}
+    return array.size * per_entry.get(array.op, 4 + n // 6)

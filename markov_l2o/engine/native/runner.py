@@ -25,16 +25,14 @@ _JOB_FIELDS = (
 _JOB = np.dtype([(name, np.int64) for name in _JOB_FIELDS.split()])
 """The struct `job` of driver.c."""
 
-_FIRST_OPERATIONS, _SECONDS_PER_CALL = 10**6, 0.02
+_FIRST_SECONDS, _SECONDS_PER_CALL = 1e-3, 0.02
 """Calls into C start short, and double until they take about so long, so that Python can see Ctrl-C."""
 
-_OPERATIONS_PER_SHARD = 10**6
+_SECONDS_PER_SHARD = 5e-5
 """Less work in the first step of a shard would not repay handing it to a thread."""
 
 _SHARDS_PER_CORE = 8
 _SHARD_BYTES = 2**26
-_LONG_SOURCE = 400_000
-"""Characters of C from which a lighter optimisation keeps the build to seconds."""
 
 _EXPORTS = """
 EXPORT void begin_run(const constants *c, work *w) { begin(c, w); }
@@ -58,19 +56,27 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor[:1].contiguous().expand_as(tensor) if tensor.stride(0) == 0 else tensor.contiguous()
 
 
+def generate(program: Program) -> Source:
+    """The C for this processor."""
+    return Source(program, compiler.registers(), together=True)
+
+
+def library_text(source: Source) -> str:
+    return preamble(source.text) + source.text + _EXPORTS
+
+
 class Native:
     """`fields` names the stats, whose arrays are the program's first slots."""
 
     threaded = True
 
-    def __init__(self, program: Program, fields: Sequence[str]) -> None:
-        source = Source(program, compiler.registers(), together=True)
-        self.program, self.work_bytes, self.operations = program, source.work_bytes, source.operations
-        text = preamble(source.text) + source.text + _EXPORTS
-        self._library = compiler.library(text, 2 if len(text) < _LONG_SOURCE else 1)
+    def __init__(self, source: Source, fields: Sequence[str]) -> None:
+        self.program = program = source.program
+        self.work_bytes, self.seconds = source.work_bytes, source.seconds
+        self._library = compiler.library(library_text(source))
         self.drive = compiler.library(resources.files(__package__).joinpath("driver.c").read_text("ascii")).drive
         self.drive.argtypes = ctypes.c_void_p, ctypes.c_int64
-        self.first_budget = max(_FIRST_OPERATIONS // max(source.operations), RUNS_TOGETHER + 1)
+        self.first_budget = max(int(_FIRST_SECONDS / max(self.seconds)), RUNS_TOGETHER + 1)
         self._constants = aligned(source.constants.bytes)
         self._constants[:] = np.concatenate([part.view(np.uint8) for part in source.constants.contents().values()])
 
@@ -98,7 +104,7 @@ class Native:
     def shard_size(self, n: int, cores: int) -> int:
         """No result depends on it."""
         even = math.ceil(n / (1 if cores == 1 else cores * _SHARDS_PER_CORE))
-        size = max(even, _OPERATIONS_PER_SHARD // sum(self.operations), min(RUNS_TOGETHER, math.ceil(n / cores)))
+        size = max(even, int(_SECONDS_PER_SHARD / sum(self.seconds)), min(RUNS_TOGETHER, math.ceil(n / cores)))
         own_bytes = self.work_bytes + 2**18 if self._noise else sum(size for _, size in self._inputs)
         return max(min(size, _SHARD_BYTES // own_bytes), 1)
 

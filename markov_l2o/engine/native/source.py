@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from importlib import resources
 
-from . import products, routines
+from . import cost, products, routines
 from .arrays import Access, Array, build
 from .functions import C_TYPES
 from .fusion import GIVEN, Fusion, loops
@@ -59,8 +59,8 @@ class Source:
         self._allocate(once, stepping)
         self.shared = {array for array in stepping if together and products.is_shared(array)}
         self.work_bytes = HEADER_BYTES + 2 * self.state.bytes + self.scratch.bytes
-        self.operations = [sum(map(_operations, part)) for part in (once, stepping)]
-        """A rough count of the arithmetic at the start, and in one step."""
+        self.seconds = [cost.seconds(self._fusion, part) for part in (once, stepping)]
+        """The modelled time of a run's start, and of one step."""
         begin, step = " ".join(f"{name}(c, w);" for name in self._parts(once)), self._step(stepping)
         self.text = "\n".join(
             [
@@ -177,11 +177,3 @@ class Source:
             lines.append(f"if (count == {len(runs)}) {name}({', '.join(arguments)}, {matrix}); else {alone}")
         flush()
         return "\n".join(lines)
-
-
-def _operations(array: Array) -> int:
-    if array.op == "product":
-        return array.size * array.operands[0].shape[2]
-    if array.op in routines.NAMES:
-        return array.size * (20 if array.op in ("cumulative", "argsort") else array.operands[0].shape[-1])
-    return 50 + 8 * sum(math.prod(loop.shape) for loop in loops(array))

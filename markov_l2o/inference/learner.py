@@ -1,0 +1,239 @@
+"""From problems to a certified algorithm: the prior, the number of problems, the posterior, and the certificate."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from pyro.optim import PyroOptim
+
+from ..certificates.certificate import Certificate
+from ..certificates.data_split import Split
+from ..certificates.issuing import Certification, Measurements, side_by_side
+from ..certificates.methods import Evidence, FinitePosterior, Fresh, Method, OneDraw, PriorCentre
+from ..certificates.questions import Average, Plan
+from ..certificates.sample_size import enough_problems
+from ..engine.kernel import Kernel
+from ..engine.price import of_draw
+from ..interface.algorithm import Algorithm, Fixed
+from ..process.blocks import Problems, run_all
+from ..process.runs import Runs
+from ..utils import trees
+from ..utils.isolation import seeded
+from ..utils.progress import part_of
+from . import svi
+from .bound_model import BoundModel
+from .distributions import Drawn, Gaussian, own_prior
+from .evaluation import Evaluator
+from .guides import Family
+from .parameter_space import ParameterSpace
+from .posterior import CENTRE_WEIGHT, Deploy, Deployment, PosteriorBudget, deployment, draw_pays, fit_posterior
+from .prior_stages import PriorStages, Version
+from .race import Menu, Race, Result
+from .slowness import Slowness
+from .training import Training
+
+PRIOR_SECONDS, POSTERIOR_SECONDS, CERTIFYING_SECONDS = 16.0, 1.0, 5.0
+"""Modelled seconds for each part at effort 1. Small problems take less. Without a trained prior, the posterior gets
+the prior's time."""
+
+_PILOT, _FEWEST_PROBLEMS = 500, 100
+_PRIOR_WIDTH = 0.5
+"""The prior has this share of the last stage's spread, so that its draws are nearly as good as its centre."""
+
+_PAID_OFF = 1.1
+"""Learning has paid if it beats the classical algorithm so many times, which is more than the model's error."""
+
+
+class Request(NamedTuple):
+    """A call of `learn`, checked and with its defaults.
+
+    `menu` is None if the prior is the algorithm's own. `method` is the one that is planned. `grows` tells that the
+    number of certification problems is still to be chosen.
+    """
+
+    algorithm: Algorithm
+    menu: Menu | None
+    family: Family
+    optimizer: PyroOptim | None
+    objective: Average
+    certification: Certification
+    deploy: Deploy
+    method: Method
+    effort: float
+    grows: bool
+    slowness: Slowness
+    seed: int
+
+
+class Learned(NamedTuple):
+    """`digest` names the program that was certified."""
+
+    deployed: Algorithm
+    certificate: Certificate
+    prior: Drawn
+    posterior: Drawn
+    fit: svi.Fit
+    digest: str
+
+
+class Learner:
+    """The methods that come before `_fit` see the prior problems alone, and settle all that the theorems need fixed."""
+
+    def __init__(self, request: Request, data: Split, training: Training) -> None:
+        self.request, self.data, self.training, self.problem = request, data, training, data.test.problem
+
+    def run(self) -> Learned:
+        request, training = self.request, self.training
+        race = self._race()
+        space = race.winner.space if race else ParameterSpace(self.problem, request.algorithm)
+        normal = Gaussian(race.winner.loc, _PRIOR_WIDTH * race.winner.scale) if race else own_prior(space)
+        with seeded(training.next_seed()):
+            prior = Drawn(space, request.family.restricted(space, normal) if space.size else normal, self.data.used)
+        typical = Fixed(space.algorithm, space.alpha(normal.loc), self.data.used) if race else prior
+        kernel = training.kernel(self.problem, typical)
+        kernel.build_ahead()
+        pilot = self._pilot(kernel, race)
+        if request.grows:
+            self.data = self.data._replace(test=dataclasses.replace(self.data.test, n=self._size(kernel, pilot)))
+        objective = request.objective.fixed(Plan(kernel, OneDraw(0.0), self.data.n, request.certification.share, pilot))
+
+        fit, chosen, before = self._fit(prior, objective, race, kernel, pilot)
+        training.checkpoint.save()
+        certification = request.certification.fixed(kernel, self._planned(chosen.method), self.data.n, pilot)
+        # The solver is captured after the runs that certify it, and must be the program that it was before them.
+        plain, parts = training.kernel(self.problem, chosen.algorithm, detailed=False), []
+        plain.build_ahead()
+        for number, candidate in enumerate(chosen.tested):
+            tested = training.kernel(self.problem, candidate)
+            report = part_of(partial(training.progress, "Certifying"), number, len(chosen.tested))
+            parts.append(certification.measure(tested, self.data, training.executor, report))
+        found = side_by_side(parts) if isinstance(chosen.method, FinitePosterior) else parts[0]
+        certificate = certification.certificate(found, tested, chosen.method, self.data, request.seed)
+        stages = [*_prior_stages(race, self.data), self._last_stage(before, found, chosen.method)]
+        notes = request.slowness.notes + _verdict(race, request)
+        certificate = dataclasses.replace(
+            certificate,
+            about=certificate.about | {"effort": request.effort, "stages": stages},
+            notes=certificate.notes + notes,
+        )
+        return Learned(
+            chosen.algorithm, certificate, prior, Drawn(space, fit.posterior, self.data.used), fit, plain.digest()
+        )
+
+    def _planned(self, method: Method) -> Method:
+        """Constants follow from the kind of method alone, and not from its price, which the data have shaped."""
+        if isinstance(method, Fresh):
+            return method
+        return OneDraw(-math.log(1 - CENTRE_WEIGHT)) if isinstance(self.request.method, Fresh) else self.request.method
+
+    def _race(self) -> Result | None:
+        request = self.request
+        if request.menu is None or self.data.prior is None:
+            return None
+        self._stages = PriorStages(
+            self.data.prior, request.objective, self.training, PRIOR_SECONDS * min(request.effort, 1)
+        )
+        result = Race(request.menu, self._stages, request.effort).run()
+        self.training.progress("Building the prior", 1.0)
+        return result
+
+    def _pilot(self, kernel: Kernel, race: Result | None) -> Runs | None:
+        """Runs on prior problems, those held back first."""
+        if (problems := self.data.prior) is None:
+            return None
+        rows = self._stages.held[: max(race.winner.count, 1)] if race else torch.arange(problems.affordable)
+        rows = rows[: _PILOT if race else self._affordable(kernel, self.problem.t_max, POSTERIOR_SECONDS)][:_PILOT]
+        theta = trees.take(problems.head(int(rows.max()) + 1), rows)
+        keep = self.request.certification.keep | set(self.request.objective.keep)
+        return run_all(kernel, Problems.given(self.problem, theta, problems.seed), keep, self.training.executor)
+
+    def _affordable(self, kernel: Kernel, steps: float, seconds: float) -> int:
+        return max(int(seconds / self.training.price(kernel).of(steps)), 4)
+
+    def _size(self, kernel: Kernel, pilot: Runs | None) -> int:
+        """Without a trained prior, the pilot says little about the algorithm that will be deployed."""
+        request, certification = self.request, self.request.certification
+        known = pilot if request.menu is not None else None
+        steps = float(known.steps.double().mean()) if known is not None else self.problem.t_max / 4
+        each = self.training.price(kernel).of(steps) + request.slowness.draw * of_draw(self.data.test.sampler)
+        each += sum(question.seconds(pilot) for question in certification.questions.values())
+        each *= len(getattr(request.family, "candidates", None) or range(getattr(request.family, "size", 1)))
+        wanted = enough_problems(known, self.problem.t_max, request.method, certification.share)
+        n = max(min(wanted, int(CERTIFYING_SECONDS * request.effort / each)), _FEWEST_PROBLEMS)
+        return max(int(float(f"{n:.2g}")), certification.least_problems(kernel, request.method))
+
+    def _fit(
+        self, prior: Drawn, objective: Average, race: Result | None, kernel: Kernel, pilot: Runs | None
+    ) -> tuple[svi.Fit, Deployment, float | None]:
+        """The posterior, what is deployed, and the mean steps before this stage if they differ from those after it."""
+        request, training, space = self.request, self.training, prior.space
+        if not space.size:
+            fixed = Fixed(space.algorithm, space.alpha(torch.zeros(0)), self.data.used)
+            return svi.Fit(prior.distribution, {}, []), Deployment(fixed, Fresh(), [fixed]), None
+        evaluate = (
+            race.winner.evaluate.on(objective, self.data.test)
+            if race
+            else Evaluator(space, objective, self.data.test, training)
+        )
+        model = BoundModel(evaluate.kernel.with_prior(prior), evaluate, self.data.used)
+        seconds = request.effort * (POSTERIOR_SECONDS if race else PRIOR_SECONDS)
+        budget = PosteriorBudget(
+            race is not None, seconds, race.winner.steps if race else self.problem.t_max / 4, request.effort
+        )
+        fit = fit_posterior(model, prior.distribution, request.family, request.optimizer, budget)
+        posterior, has_centre = Drawn(space, fit.posterior, self.data.used), isinstance(request.method, PriorCentre)
+        weight = 1 - CENTRE_WEIGHT if has_centre else 1
+        chosen, z = deployment(request.deploy, prior.distribution, posterior, training.next_seed(), weight)
+        count = max(evaluate.affordable(request.effort * POSTERIOR_SECONDS / 4, budget.steps), 4)
+        if race is not None and has_centre:
+            can_answer = request.certification.least_problems(kernel, chosen.method) <= self.data.n
+            if not (can_answer and draw_pays(model, race.winner.loc, z, chosen.method.complexity, count)):
+                return fit, Deployment(kernel.algorithm, request.method, [kernel.algorithm]), None
+        rows = model.rows[: min(count, _PILOT)]
+        with seeded(training.next_seed()):
+            latents = race.winner.loc[None] if race else prior.distribution.sample((min(len(rows), 64),))
+        rows = rows[: len(rows) // len(latents) * len(latents)].reshape(len(latents), -1)
+        return fit, chosen, float(evaluate(latents, rows)["steps"].mean())
+
+    def _last_stage(self, before: float | None, found: Measurements, method: Method) -> dict[str, Any]:
+        """Its price is how far the bound on the mean steps lies above that of an algorithm which had been given."""
+        share, t_max = self.request.certification.share, self.problem.t_max
+        evidence = Evidence(method, share, self.data.distinct)
+        after = t_max * evidence.mean(found.times)
+        times = found.times if found.times.ndim == 1 else found.times[method.weights.argmax()]  # type: ignore[attr-defined]
+        given = Evidence(Fresh(), share, self.data.distinct)
+        gaps = (
+            evidence.upper(found.times, None, False) - evidence.mean(found.times),
+            given.upper(times, None, False) - given.mean(times),
+        )
+        paid = {"nats": method.complexity, "steps": t_max * (gaps[0] - gaps[1])}
+        return _stage("PAC-Bayes", after if before is None else before, after, paid)
+
+
+def _stage(name: str, before: float, after: float, paid: dict[str, Any]) -> dict[str, Any]:
+    return {"stage": name, "steps_before": before, "steps_after": after, "gained": before - after, "paid": paid}
+
+
+def _prior_stages(race: Result | None, data: Split) -> list[dict[str, Any]]:
+    if race is None or data.prior is None:
+        return []
+
+    def steps(version: Version) -> float:
+        return float(version.held["steps"].mean())
+
+    first, calibrated, winner = map(steps, (race.first, race.winner.origin or race.winner, race.winner))
+    paid = {"prior_problems": data.prior.n}
+    return [
+        _stage("calibration", first, calibrated, paid),
+        _stage("SVI on the prior problems", calibrated, winner, paid),
+    ]
+
+
+def _verdict(race: Result | None, request: Request) -> tuple[str, ...]:
+    if race is None or request.menu is None or request.menu.first is request.algorithm or race.advantage > _PAID_OFF:
+        return ()
+    classical = request.menu.first.label()
+    outcome = f"so the solver is {classical} itself" if race.winner is race.first else "or hardly so"
+    return (f"Learning did not pay: on the prior problems nothing that was learned beat {classical}, {outcome}.",)
