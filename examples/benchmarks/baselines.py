@@ -9,6 +9,7 @@ import torch
 import markov_l2o as ml
 from markov_l2o import algorithms as a
 from markov_l2o.algorithms.classical.first_order import initial_rate
+from markov_l2o.engine.kernel import Kernel
 
 
 def instance(theta, i):
@@ -35,7 +36,7 @@ def grids(problem):
         }
     hessian, quadratic = constant_hessian(problem)
     if problem.penalty is None:
-        memories = (10, 30, 64) if problem.dimension <= 1024 else (10,)
+        memories = (4, 10, 30, 64) if problem.dimension <= 1024 else (4, 10)
         return {"L-BFGS": list(map(a.LBFGS, memories))} | ({"CG": [a.ConjugateGradients()]} if quadratic else {})
     theta = problem.examples[0]
     rate = float(initial_rate(None, ml.Oracle(problem, theta), problem.initial_point(theta)))
@@ -46,11 +47,12 @@ def grids(problem):
     return methods
 
 
-def tuned(problem, n=50):
-    """The best setting of each method on n problems of their own."""
+def tuned(problem, n=50, seconds=False):
+    """The best setting of each method on n problems of their own, for steps or else for modelled seconds."""
 
     def steps(algorithm):
-        return ml.sample(problem, algorithm, n, seed=1000, keep=()).stopping_time.mean()
+        mean = float(ml.sample(problem, algorithm, n, seed=1000, keep=()).stopping_time.mean())
+        return Kernel(problem, algorithm, detailed=False).price.of(mean) if seconds else mean
 
     return {name: min(grid, key=steps) if len(grid) > 1 else grid[0] for name, grid in grids(problem).items()}
 

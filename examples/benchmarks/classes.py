@@ -117,7 +117,7 @@ def peaks():
 
 
 def poisson_deconvolution():
-    """Log-intensities of a signal from blurred counts, with a smoothness prior. Held out from all tuning."""
+    """Log-intensities of a signal from blurred counts, with a smoothness prior."""
     places = torch.arange(48, dtype=torch.float64)
     blur = (-0.5 * ((places[:, None] - places) / 1.5).square()).softmax(1)
     smooth = (-0.5 * ((places[:, None] - places) / 4).square()).exp() / 5
@@ -134,7 +134,7 @@ def poisson_deconvolution():
 
 
 def robust_group_lasso():
-    """Huber regression with a group penalty on correlated features. Held out from all tuning."""
+    """Huber regression with a group penalty on correlated features."""
     matrix = fixed(2, 80, 48) + 0.8 * fixed(3, 80, 12).repeat_interleave(4, 1) + 0.5 * fixed(4, 80, 1)
 
     def theta():
@@ -182,5 +182,85 @@ def large_lasso():
     )
 
 
+def huber_tracking():
+    """Smoothing a noisy track with outliers: a Huber fit with a penalty on its acceleration."""
+    waves = torch.outer(torch.linspace(0, 1, 60), torch.arange(1.0, 5)).mul(3).sin().double()
+
+    def theta():
+        return {"y": waves @ normal("track", 4) + 0.1 * normal("noise", 60) / uniform("tails", 0.2, 2, 60)}
+
+    def loss(x, theta):
+        return (0.04 + (x - theta["y"]).square()).sqrt().sum() + 100 * x.diff(n=2).square().sum()
+
+    return problem("huber-tracking", theta, loss, torch.zeros(60))
+
+
+def unmixing():
+    """Non-negative abundances of twelve overlapping spectra."""
+    bands = torch.linspace(0, 1, 64, dtype=torch.float64)[:, None]
+    spectra = (-0.5 * ((bands - torch.linspace(0.1, 0.9, 12)) / 0.07).square()).exp()
+    return problem(
+        "unmixing",
+        lambda: {"y": spectra @ normal("amounts", 12).relu() + 0.02 * normal("noise", 64)},
+        lambda x, theta: 0.5 * (spectra @ x - theta["y"]).square().sum(),
+        torch.zeros(12),
+        penalty=ml.penalties.non_negative(),
+        t_max=2000,
+    )
+
+
+def inverse_kinematics():
+    """The joint angles, near a rest pose, that bring a planar arm of seven links to a target."""
+
+    def loss(angles, theta):
+        directions = angles.cumsum(0)
+        tip = torch.stack([directions.cos().sum(), directions.sin().sum()])
+        return (tip - theta["target"]).square().sum() + 0.05 * (angles - 0.3).square().sum()
+
+    theta = lambda: {"target": torch.tensor([2.0, 4.0]) + uniform("target", -1.5, 1.5, 2)}  # noqa: E731
+    return problem("inverse-kinematics", theta, loss, torch.full((7,), 0.3))
+
+
+def optimal_transport():
+    """The semi-dual of entropic transport between two histograms of 24 bins. Held out from all tuning."""
+    places = torch.linspace(0, 1, 24, dtype=torch.float64)
+    costs = (places[:, None] - places).square() / 0.02
+
+    def theta():
+        return {name: (0.5 * normal(name, 24)).softmax(0) for name in ("source", "target")}
+
+    def loss(u, theta):
+        return theta["target"] @ (u[:, None] - costs).logsumexp(0) - theta["source"] @ u + 1e-3 * u.mean().square()
+
+    return problem("optimal-transport", theta, loss, torch.zeros(24))
+
+
+def membrane():
+    """A stiffening membrane of 12 × 12 nodes under a smooth load, above an obstacle. Held out from all tuning."""
+    modes = torch.outer(torch.linspace(0, 1, 12), torch.arange(1.0, 4)).mul(torch.pi).sin().double()
+
+    def loss(u, theta):
+        padded = torch.nn.functional.pad(u, (1, 1, 1, 1))
+        slopes = torch.cat([padded.diff(dim=0).flatten(), padded.diff(dim=1).flatten()])
+        return (slopes**2 / 2 + slopes**4).sum() - 0.02 * (modes @ theta["load"] @ modes.T * u).sum()
+
+    theta = lambda: {"load": normal("load", 3, 3)}  # noqa: E731
+    return problem("membrane", theta, loss, torch.zeros(12, 12), penalty=ml.penalties.box(-0.05), t_max=2000)
+
+
+def localisation():
+    """A receiver's place and clock offset from noisy ranges to eight beacons. Held out from all tuning."""
+    beacons = fixed(7, 8, 3) * torch.tensor([100.0, 100.0, 15.0]) + torch.tensor([0.0, 0.0, 40.0])
+
+    def ranges(x):
+        return (beacons - x[:3]).norm(dim=1) + x[3]
+
+    def theta():
+        return {"ranges": ranges(normal("truth", 4) * torch.tensor([20.0, 20.0, 2.0, 10.0])) + 0.3 * normal("noise", 8)}
+
+    return problem("localisation", theta, lambda x, theta: (ranges(x) - theta["ranges"]).square().sum(), torch.zeros(4))
+
+
 ALL = [ridge, logistic, sparse_logistic, control, bounded_control, peaks, poisson_deconvolution, robust_group_lasso]
-ALL += [phase_retrieval, random_least_squares]
+ALL += [phase_retrieval, random_least_squares, huber_tracking, unmixing, inverse_kinematics]
+HELD_OUT = [optimal_transport, membrane, localisation]

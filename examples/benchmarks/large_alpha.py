@@ -11,7 +11,7 @@ from timing import best_time, header, row
 import markov_l2o as ml
 from markov_l2o.problems.catalogue import CATALOGUE
 
-EFFORT = {"recovery": 4, "quadratics": 1, "network": 8}
+EFFORT = {"recovery": 1, "quadratics": 1, "network": 4}
 
 
 def recovery():
@@ -31,11 +31,11 @@ def convergence(name):
     """The papers' event is that the loss falls at every step. A run that times out counts as outside it too."""
     entry, falls = CATALOGUE[name], ml.events.descent(a=1e-300)
     claims = {"falls": falls, "steps": "stopping_time", "ours": "convergence_conditions"}
-    options = {"objective": ml.functionals.steps_within(falls), "claims": claims, "n_prior": entry.n_prior}
+    options = {"objective": ml.functionals.steps_within(falls), "claims": claims}
     problem, algorithm = entry.make(), ml.algorithms.NeuralSecant()
-    seconds, solver = best_time(lambda: ml.learn(problem, algorithm, n=entry.n, effort=EFFORT[name], **options), 1)
+    seconds, solver = best_time(lambda: ml.learn(problem, algorithm, effort=EFFORT[name], **options), 1)
     header("Class", "n", "Falls at every step ≥", "Seen", "Mean steps", "Certified", "Our event ≥", "Seconds")
-    for certificate in (solver.certificate, ml.certify(problem, solver, 10_000, claims=claims)):
+    for certificate in (solver.certificate, ml.certify(problem, solver, entry.n, claims=claims)):
         falls, steps, ours = (certificate[claim] for claim in claims)
         shares = (f"{share:.4f}" for share in (falls.bound, falls.empirical))
         row(name, certificate.n, *shares, steps.empirical, steps.bound, f"{ours.bound:.4f}", seconds)

@@ -1,27 +1,26 @@
-"""The default learner on classes that it was not designed for, beside tuned classical methods."""
+"""The default learner on classes that it was not designed for, beside the quickest tuned classical method."""
 
 import sys
 
 import baselines
 import classes
-from timing import header, row
+from timing import best_time, header, row
 
 import markov_l2o as ml
 
+
+def benchmark(problem):
+    learning, solver = best_time(lambda: ml.learn(problem), 1)
+    timings = {name: solver.time(method) for name, method in baselines.tuned(problem, seconds=True).items()}
+    best = min(timings, key=lambda name: timings[name].speed_up)
+    chosen = getattr(solver.algorithm, "inner", solver.algorithm)
+    parts = [chosen.label(), type(chosen.basis).__name__.lower() if hasattr(chosen, "basis") else ""]
+    label = ", ".join(filter(None, [*parts, "start" * (chosen is not solver.algorithm)]))
+    timing, steps = timings[best], solver.certificate["stopping_time"].bound
+    row(problem.name, label, learning, steps, 1e6 * timing.seconds, best, 1 / timing.speed_up)
+
+
 if __name__ == "__main__":
-    header("Class", "Chosen", "Mean steps ≤", "Fresh mean", "Best classical", "Ratio")
-    for make in [getattr(classes, name) for name in sys.argv[1:]] or classes.ALL:
-        problem = make()
-        solver = ml.learn(problem)
-        ours = float(ml.sample(problem, solver, 400, seed=100).stopping_time.mean())
-        means = baselines.classical_steps(problem, baselines.tuned(problem), 400, seed=100)[1]
-        best, chosen = min(means, key=means.get), solver.algorithm
-        label = f"{chosen.label()}, {type(getattr(chosen, 'basis', None)).__name__.lower()}"
-        row(
-            problem.name,
-            label,
-            solver.certificate["stopping_time"].bound,
-            ours,
-            f"{means[best]:.3g} ({best})",
-            ours / means[best],
-        )
+    header("Class", "Chosen", "Learning, s", "Certified mean steps", "µs each", "Best classical", "Our time over its")
+    for make in [getattr(classes, name) for name in sys.argv[1:]] or classes.ALL + classes.HELD_OUT:
+        benchmark(make())

@@ -9,6 +9,8 @@ from ..interface.algorithm import Algorithm, Alpha
 from ..interface.problem import Problem
 from ..utils.errors import MistakeError
 
+_MOST_GROUPS = 8
+
 
 def normal(name: str, centre: Tensor | float, spread: float, *shape: int) -> Tensor:
     """A Pyro site of independent normal numbers."""
@@ -32,3 +34,15 @@ def preconditioner(alpha: Alpha) -> Tensor:
     """(curvature + damping)^(−power) for each direction, relative to the largest curvature, which sets the units."""
     top = alpha["curvature"].max()
     return (-alpha["power"] * (alpha["curvature"] / top + alpha["damping"].exp()).log()).exp() / top
+
+
+def group_count(problem: Problem) -> int:
+    """One for each tensor of a start that is a dict, and for many, one for several neighbours."""
+    return min(len(problem.shapes), _MOST_GROUPS) if isinstance(problem.shapes, dict) else 1
+
+
+def group_scales(alpha: Alpha, problem: Problem) -> Tensor:
+    """exp(α["groups"]) for each coordinate."""
+    shapes = problem.shapes.values() if isinstance(problem.shapes, dict) else [problem.shapes]
+    scales = alpha["groups"].exp()
+    return torch.cat([scales[i * len(scales) // len(shapes)].expand(shape.numel()) for i, shape in enumerate(shapes)])

@@ -68,8 +68,7 @@ def learn(
     delta: Delta = 0.05,
     seed: Seed = 0,
     claim: Claims = None,
-    quantile: Baseline = Annotated[str | None, typer.Option(help="Also certify the speed-up over this algorithm.")]
-Quantiles = None,
+    quantile: Quantiles = None,
     objective: Annotated[
         str | None, typer.Option(help="stopping-time-theorem, rate-theorem or convergence-theorem.")
     ] = None,
@@ -85,7 +84,9 @@ Quantiles = None,
     asked = {"claims": names.claims(claim, quantile), "objective": names.objective(objective)}
     show = partial(commands.show, sys.stdout, json)
     with commands.running(scheduler) as executor:
-        commands.learn(problem, algorithm, baseline, data, out, show, effort=effort, executor=executor, **options, **asked)
+        commands.learn(
+            problem, algorithm, baseline, data, out, show, effort=effort, executor=executor, **options, **asked
+        )
 
 
 @app.command()
@@ -98,8 +99,7 @@ def certify(
     delta: Delta = 0.05,
     seed: Seed = 0,
     claim: Claims = None,
-    quantile: Baseline = Annotated[str | None, typer.Option(help="Also certify the speed-up over this algorithm.")]
-Quantiles = None,
+    quantile: Quantiles = None,
     baseline: Baseline = None,
     json: Json = False,
     device: Device = "cpu",

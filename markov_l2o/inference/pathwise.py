@@ -45,6 +45,9 @@ _PASSES = 2.2
 _SECONDS_TO_RECORD = 5e-4
 """For each operation of the unrolled steps."""
 
+_LARGEST_GRADIENT = 2, 30
+"""In medians: usually, and where the objective asks for descent, which only the rare run that ascends can teach."""
+
 _ASCENT_WEIGHT, _ASCENT_WIDTH = 30.0, 0.003
 """Where the objective asks for descent, a step that raises the log loss costs so many times the rise. The hinge is
 rounded over this width, so that a step which barely descends is discouraged too."""
@@ -126,10 +129,11 @@ class Pathwise:
     def estimate(self, z: Tensor) -> tuple[float, Tensor]:
         """Advance the pool. Return the objective's mean, in [0, 1], and the gradient of its logarithm in z."""
         gradients, outcomes = self._advanced(z)
-        # A few runs have huge gradients, or NaN; none may outweigh the typical one.
+        # A few runs have huge gradients, or NaN, and must not outweigh the rest.
         gradients = gradients.cpu().nan_to_num(0, 0, 0)
         norms = gradients.norm(dim=1, keepdim=True)
-        gradient = (gradients * (2 * norms.median() / norms).nan_to_num(0, 0, 0).clamp_max(1)).mean(0)
+        most = _LARGEST_GRADIENT[self.evaluate.objective.needs_descent]
+        gradient = (gradients * (most * norms.median() / norms).nan_to_num(0, 0, 0).clamp_max(1)).mean(0)
         if self.is_exact:
             value = max(float(outcomes.nan_to_num(1, 1, 1).clamp(0, 1).mean()), 1e-6)
             return value, gradient / value

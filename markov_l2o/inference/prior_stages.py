@@ -179,9 +179,10 @@ class PriorStages:
             return version
         schedule = svi.Schedule("pathwise", steps, _PATHWISE_RATE, _PATHWISE_RATE / 20, seconds, normalised=True)
         loc, scale = self._fitted(model, prior, DiagonalGaussian(_PATHWISE_WIDTH), schedule, report)
-        learned = Version(evaluate, loc, scale, version.origin or version)
-        trained = self.version(whole, learned)
-        trained.scale = version.scale if version.space.frozen else scale
+        trained = Version(evaluate, loc, scale, version.origin or version)
+        if frozen := {name: trained.coordinates[name] for name in version.space.frozen}:
+            evaluate = Evaluator(whole.freezing(frozen), self.objective, self.problems, self.training)
+            trained = Version(evaluate, evaluate.space.join(trained.coordinates), version.scale, trained.origin)
         return self.better(version, trained)
 
     def _model(self, evaluate: Evaluator, prior: Gaussian, steps: float) -> BoundModel:

@@ -11,10 +11,8 @@ from ...interface.oracle import Oracle
 from ...interface.problem import Problem
 from ..bases import Basis, Diagonal
 from ..classical.stochastic import MiniBatch
-from ..parameters import normal, preconditioner, require_smooth
+from ..parameters import group_count, group_scales, normal, preconditioner, require_smooth
 from ..secants import dot
-
-_MOST_GROUPS = 8
 
 
 class PolyakState(NamedTuple):
@@ -40,7 +38,6 @@ class AveragedPolyak(MiniBatch):
 
     def prior(self, problem: Problem) -> Alpha:
         require_smooth(self, problem)
-        groups = min(len(problem.shapes), _MOST_GROUPS) if isinstance(problem.shapes, dict) else 1
         return self.basis.uncalibrated(problem) | {
             "damping": normal("damping", -6.0, 2.0),
             "power": normal("power", 0.6, 0.2),
@@ -49,7 +46,7 @@ class AveragedPolyak(MiniBatch):
             "memory": normal("memory", -1.5, 1.0),
             "average": normal("average", -2.0, 1.0),
             "decay": normal("decay", -8.0, 1.5),
-            "groups": normal("groups", 0.0, 0.5, groups),
+            "groups": normal("groups", 0.0, 0.5, group_count(problem)),
         }
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
@@ -61,7 +58,7 @@ class AveragedPolyak(MiniBatch):
 
     def step(self, alpha: Alpha, oracle: Oracle, state: PolyakState, eta: Tensor | None) -> PolyakState:
         problem, age = oracle.problem, state.age + 1
-        gradient, scales = oracle.gradient(state.point, eta), _group_scales(alpha, problem)
+        gradient, scales = oracle.gradient(state.point, eta), group_scales(alpha, problem)
         coefficients = self.basis.coefficients(alpha, problem, scales * gradient)
         direction = scales * self.basis.vector(alpha, problem, preconditioner(alpha) * coefficients)
         memory = alpha["memory"].sigmoid()
@@ -72,13 +69,3 @@ class AveragedPolyak(MiniBatch):
         point = state.point + velocity
         weight = (alpha["average"].exp() * 100 / age).clamp_max(1)
         return PolyakState(torch.lerp(state.x, point, weight), point, velocity, loss, square, age)
-
-
-def _group_scales(alpha: Alpha, problem: Problem) -> Tensor:
-    sizes = (
-        [shape.numel() for shape in problem.shapes.values()]
-        if isinstance(problem.shapes, dict)
-        else [problem.dimension]
-    )
-    scales = alpha["groups"].exp()
-    return torch.cat([scales[i * len(scales) // len(sizes)].expand(size) for i, size in enumerate(sizes)])
