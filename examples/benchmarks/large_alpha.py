@@ -12,6 +12,8 @@ import markov_l2o as ml
 from markov_l2o.problems.catalogue import CATALOGUE
 
 EFFORT = {"recovery": 1, "quadratics": 1, "network": 4}
+PENALTY = 10
+"""A run that ascends counts as so many times t_max. At 1, the network settles for 93% at 25 steps."""
 
 
 def recovery():
@@ -31,7 +33,7 @@ def convergence(name):
     """The papers' event is that the loss falls at every step. A run that times out counts as outside it too."""
     entry, falls = CATALOGUE[name], ml.events.descent(a=1e-300)
     claims = {"falls": falls, "steps": "stopping_time", "ours": "convergence_conditions"}
-    options = {"objective": ml.functionals.steps_within(falls), "claims": claims}
+    options = {"objective": ml.functionals.steps_within(falls, PENALTY), "claims": claims}
     problem, algorithm = entry.make(), ml.algorithms.NeuralSecant()
     seconds, solver = best_time(lambda: ml.learn(problem, algorithm, effort=EFFORT[name], **options), 1)
     header("Class", "n", "Falls at every step ≥", "Seen", "Mean steps", "Certified", "Our event ≥", "Seconds")

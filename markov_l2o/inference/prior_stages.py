@@ -135,7 +135,7 @@ class PriorStages:
             # Seconds must not be bought with failures, so any excess of them beyond chance weighs heavily.
             ours, theirs = (int(version.held["failed"][:count].sum()) for version in (first, second))
             deviations = (ours - theirs) / math.sqrt(ours + theirs + 1)
-            ratio *= math.exp(math.copysign(max(abs(deviations) - 1, 0), deviations))
+            ratio *= math.exp(math.copysign(max(abs(deviations) - 1, 0), deviations) * self.objective.is_priced)
             if not 1 / _CLEAR < ratio < _CLEAR:
                 break
         return ratio

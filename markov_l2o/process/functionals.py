@@ -90,10 +90,16 @@ oracle_calls = Functional("oracle_calls", lambda runs: runs.oracle_calls, lambda
 """The points at which the algorithm asked for the loss or the gradient, those in `init` included."""
 
 
-def steps_within(event: Any) -> Functional:
-    """min(τ, t_max) for a run in `event`, and t_max for any other. As an objective it asks for speed and the event."""
+def steps_within(event: Any, penalty: float = 1.0) -> Functional:
+    """min(τ, t_max) for a run in `event`, and `penalty`·t_max for any other.
+
+    As an objective it asks for speed and for the event together. A higher penalty gives up steps for the event.
+    """
+    if not 1 <= penalty < math.inf:
+        raise ValueError(f"the penalty must be at least 1 and finite, not {penalty}")
 
     def of(runs: Runs) -> Tensor:
-        return torch.where(event(runs), runs.stopping_time, runs.setting.t_max)
+        return torch.where(event(runs), runs.stopping_time, penalty * runs.setting.t_max)
 
-    return Functional(f"steps_within_{event.name}", of, stopping_time.limits, event.keep, None, event.needs_descent)
+    name = f"steps_within_{event.name}"
+    return Functional(name, of, lambda setting: (0, penalty * setting.t_max), event.keep, None, event.needs_descent)
