@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from .api.load import load
     from .api.model import model
     from .api.sample import sample
+    from .api.solve import solve
     from .certificates.certificate import Certificate, Claim
     from .engine.kernel import SlowPathWarning
     from .inference.elbo import ELBO
     from .inference.posterior import Deploy
     from .interface.algorithm import Algorithm, Examples, Fixed, module_prior
+    from .interface.least_squares import least_squares
     from .interface.oracle import Oracle
     from .interface.problem import Problem
     from .interface.rows import Rows
@@ -34,6 +36,8 @@ _HOMES = {
     ".api.certify": "certify",
     ".api.learn": "learn",
     ".api.sample": "sample",
+    ".api.solve": "solve",
+    ".interface.least_squares": "least_squares",
     ".certificates.certificate": "Certificate Claim",
     ".engine.kernel": "SlowPathWarning",
     ".inference.posterior": "Deploy",
@@ -54,8 +58,8 @@ _HOMES = {
 __all__ = [
     "ELBO", "Algorithm", "Certificate", "Claim", "Deploy", "Examples", "Fixed", "Oracle", "Problem", "Rows", "Runs",
     "SlowPathWarning", "Solution", "Solver", "algorithms", "bounds", "certify", "claims", "event", "events",
-    "functional", "functionals", "guides", "learn", "load", "model", "module_prior", "objectives", "penalties", "plot",
-    "problems", "sample", "stop",
+    "functional", "functionals", "guides", "learn", "least_squares", "load", "model", "module_prior", "objectives",
+    "penalties", "plot", "problems", "sample", "solve", "stop",
 ]  # fmt: skip
 
 

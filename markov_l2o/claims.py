@@ -3,6 +3,7 @@
 from .certificates.budgets import Band, Budget, ErrorQuantile, Quantile
 from .certificates.convergence import ConvergenceConditions
 from .certificates.issuing import DEFAULT
+from .certificates.quality import Quality
 from .certificates.questions import Mean, Share
 from .certificates.theorems import Catoni, Hedged, Hoeffding
 
@@ -16,6 +17,7 @@ __all__ = [
     "Hedged",
     "Hoeffding",
     "Mean",
+    "Quality",
     "Quantile",
     "Share",
 ]

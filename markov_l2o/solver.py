@@ -15,7 +15,8 @@ from .engine.kernel import Engine, Kernel
 from .interface.algorithm import Algorithm, Alpha, Deploys, Fixed, as_algorithm
 from .interface.seen import Seen, marked, note_numbers
 from .process.inference_data import from_algorithms
-from .solution import Solution, Solving
+from .solution import Solution
+from .solving import Solving
 from .storage.contents import Contents
 from .storage.export import exported
 from .storage.files import save
@@ -80,7 +81,7 @@ class Solver(Contents):
         device: str | torch.device = "cpu",
         engine: Engine | None = None,
     ) -> Solution:
-        """Solve one instance, or a batch along a new first axis. Entries without that axis are shared by the batch.
+        """Solve one instance, or a batch along new first axes. Entries without those axes are shared by the batch.
 
         start: a warm start shaped like the problem's, or one for each instance.
         max_steps: a step limit in place of `t_max`. The solution's `caveat` says if either leaves the certificate.

@@ -13,7 +13,7 @@ LAYERS = [
     "certificates claims",
     "inference guides objectives",
     "algorithms problems",
-    "api plot solution solver storage timing",
+    "api plot solution solver solving storage timing",
     "cli __main__ __init__",
 ]
 

@@ -2,8 +2,10 @@
 
 from .bases import Cosine, Dense, Diagonal
 from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
+from .classical.levenberg_marquardt import LevenbergMarquardt
 from .classical.second_order import LBFGS, ConjugateGradients, DouglasRachford
 from .classical.stochastic import SGD, Adam, PolyakSGD
+from .learned.levenberg_marquardt import LearnedLevenbergMarquardt
 from .learned.message_passing import MessagePassing
 from .learned.neural import CoordinatewiseNetwork
 from .learned.neural_secant import NeuralSecant
@@ -29,7 +31,9 @@ __all__ = [
     "DouglasRachford",
     "GradientDescent",
     "HeavyBall",
+    "LearnedLevenbergMarquardt",
     "LearnedStart",
+    "LevenbergMarquardt",
     "MessagePassing",
     "Nesterov",
     "NeuralSecant",

@@ -7,12 +7,17 @@ from typing import Any
 
 from ..inference.race import Menu
 from ..interface.algorithm import Algorithm, Examples
+from ..interface.oracle import Oracle
 from ..interface.problem import Problem
 from ..utils.isolation import seeded
+from ..utils.precision import Promote
 from .bases import Basis, Cosine, Dense, Diagonal
+from .classical import levenberg_marquardt
 from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
+from .classical.levenberg_marquardt import LevenbergMarquardt
 from .classical.second_order import LBFGS, ConjugateGradients, DouglasRachford
 from .classical.stochastic import SGD, Adam, PolyakSGD
+from .learned.levenberg_marquardt import LearnedLevenbergMarquardt
 from .learned.message_passing import MessagePassing
 from .learned.neural import CoordinatewiseNetwork
 from .learned.neural_secant import NeuralSecant
@@ -32,6 +37,7 @@ CLASSICAL: dict[str, Callable[[], Algorithm]] = {
     "lbfgs": LBFGS,
     "conjugate-gradients": ConjugateGradients,
     "douglas-rachford": DouglasRachford,
+    "levenberg-marquardt": LevenbergMarquardt,
     "sgd": SGD,
     "polyak-sgd": PolyakSGD,
     "adam": Adam,
@@ -41,6 +47,7 @@ LEARNED: dict[str, Callable[[], Algorithm]] = {
     "quasi-newton": QuasiNewton,
     "proximal-splitting": ProximalSplitting,
     "proximal-newton": ProximalNewton,
+    "learned-levenberg-marquardt": LearnedLevenbergMarquardt,
     "averaged-polyak": AveragedPolyak,
     "preconditioned-gradient-descent": PreconditionedGradientDescent,
     "coordinatewise-network": CoordinatewiseNetwork,
@@ -49,6 +56,7 @@ LEARNED: dict[str, Callable[[], Algorithm]] = {
 }
 
 _MEMORIES, _SWEEPS = (4, 8, 16, 64), (1, 2, 4, 8, 12, 20, 32)
+_GUESSES = 16, 128, 1024
 
 _NEWTON_LIMIT, _DENSE_FIRST = 256, 64
 """Dimensions up to which a run may keep its own matrix, and up to which a dense basis costs next to nothing."""
@@ -58,8 +66,18 @@ _UNEVEN = {"smooth": 1e3, "with a penalty": 4.0}
 splitting takes one step size for all coordinates."""
 
 
+def _is_small_fit(problem: Problem) -> bool:
+    return (
+        levenberg_marquardt.suits(problem)
+        and problem.rows is None
+        and (problem.dimension <= _NEWTON_LIMIT or problem.rule.is_unit_free)
+    )
+
+
 def classical_algorithm(problem: Problem) -> Algorithm:
     """What one would use without learning."""
+    if _is_small_fit(problem):
+        return LevenbergMarquardt()
     if problem.penalty is not None:
         return FISTA()
     return LBFGS() if problem.rows is None else Adam()
@@ -67,6 +85,8 @@ def classical_algorithm(problem: Problem) -> Algorithm:
 
 def default_algorithm(problem: Problem, basis: Basis | None = None) -> Algorithm:
     """The learned algorithm for the problem's kind."""
+    if basis is None and _is_small_fit(problem):
+        return LearnedLevenbergMarquardt()
     basis = Diagonal() if basis is None else basis
     if problem.penalty is not None:
         return ProximalSplitting(basis, sweeps=2 if isinstance(basis, Diagonal) else 12)
@@ -76,6 +96,8 @@ def default_algorithm(problem: Problem, basis: Basis | None = None) -> Algorithm
 
 
 def _candidates(problem: Problem, examples: Examples) -> list[Algorithm]:
+    if _is_small_fit(problem):
+        return [LearnedLevenbergMarquardt()]
     with seeded(0):
         scales = coordinate_scales(problem, examples)
     is_uneven = scales.max() / scales.min() > _UNEVEN["smooth" if problem.penalty is None else "with a penalty"]
@@ -94,7 +116,7 @@ def _candidates(problem: Problem, examples: Examples) -> list[Algorithm]:
 def _neighbours(setting: str, ladder: Sequence[int], algorithm: Any, examples: Examples) -> list[Algorithm]:
     """The algorithm with the next lower and the next higher value of a setting, if it has that setting."""
     if isinstance(algorithm, LearnedStart):
-        return [*map(LearnedStart, _neighbours(setting, ladder, algorithm.inner, examples))]
+        return [replace(algorithm, inner=each) for each in _neighbours(setting, ladder, algorithm.inner, examples)]
     if (value := getattr(algorithm, setting, None)) not in ladder:
         return []
     place = ladder.index(value)
@@ -108,8 +130,20 @@ def _with_own_matrix(problem: Problem, algorithm: Algorithm, examples: Examples)
 
 
 def _with_start(problem: Problem, algorithm: Algorithm, examples: Examples) -> list[Algorithm]:
-    is_worth_trying = not isinstance(algorithm, LearnedStart) and regression(problem, examples)
-    return [LearnedStart(algorithm)] if is_worth_trying else []
+    if isinstance(algorithm, LearnedStart):
+        return []
+    counts = [0] if regression(problem, examples) else []
+    counts += _GUESSES if examples.has_several_minima and _takes_batches(problem) else ()
+    return [LearnedStart(algorithm, count) for count in counts]
+
+
+def _takes_batches(problem: Problem) -> bool:
+    try:
+        with seeded(0), Promote(problem.dtype):
+            Oracle(problem, theta := problem.examples[0]).losses(problem.initial_point(theta)[None])
+    except RuntimeError:  # The loss branches on x.
+        return False
+    return True
 
 
 def default_menu(problem: Problem) -> Menu:

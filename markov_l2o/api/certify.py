@@ -7,10 +7,9 @@ from functools import partial
 import torch
 
 from ..certificates.certificate import Certificate
-from ..certificates.comparison import SpeedUp
 from ..certificates.convergence import ConvergenceConditions
 from ..certificates.data_split import split
-from ..certificates.issuing import Certification, Claims, as_questions
+from ..certificates.issuing import Certification, Claims
 from ..certificates.methods import Fresh
 from ..certificates.questions import Question
 from ..engine.kernel import Engine, Kernel
@@ -21,6 +20,7 @@ from ..process.blocks import run_all
 from ..solver import Solver
 from ..utils.isolation import plain_torch
 from ..utils.progress import Report, reporting
+from .claims import asked
 
 _PILOT = 64
 
@@ -45,18 +45,16 @@ def certify(
     n defaults to 1,000 fresh draws, or to all of the problem's own instances. An algorithm with a prior, such as
     `solver.posterior`, gets a fresh α for each problem. `baseline` adds the claim `speed_up`.
     """
-    fixed, questions = as_algorithm(algorithm), as_questions(claims, problem, Fresh())
     if isinstance(algorithm, Solver) and algorithm.problem.loss is problem.loss:
         algorithm.require_unchanged()  # Or the certificate would not be about what the solver runs.
-    seen = fixed.seen()
+    kernel, purpose = Kernel(problem, as_algorithm(algorithm), device=device, engine=engine), "certify"
+    questions, seen = asked(claims, baseline, kernel, Fresh()), kernel.algorithm.seen()
     if baseline is not None:
-        questions["speed_up"] = SpeedUp(Kernel(problem, as_algorithm(baseline), device=device, engine=engine))
         seen |= as_algorithm(baseline).seen()
     certification = Certification(
         {name: _with_known_constants(q, algorithm, problem) for name, q in questions.items()}, delta
     )
     wants_pilot = callable(problem.theta) and any(question.wants_pilot for question in certification.questions.values())
-    kernel, purpose = Kernel(problem, fixed, device=device, engine=engine), "certify"
     if callable(problem.theta):
         purpose += certification.digest(kernel)
     data = split(problem, _PILOT if wants_pilot else 0, n, seed, purpose, seen, kernel.keys_read)

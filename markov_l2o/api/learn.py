@@ -1,5 +1,6 @@
 """`ml.learn`."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -12,9 +13,9 @@ from pyro.optim import PyroOptim
 
 from .. import objectives
 from ..algorithms.catalogue import default_algorithm, default_menu
-from ..certificates.comparison import SpeedUp
 from ..certificates.data_split import split
-from ..certificates.issuing import Askable, Certification, Claims, as_objective, as_questions
+from ..certificates.issuing import Askable, Certification, Claims, as_objective
+from ..certificates.quality import Quality
 from ..engine.kernel import Engine, Kernel
 from ..engine.memory import require_memory
 from ..engine.price import of_draw
@@ -38,6 +39,7 @@ from ..utils.digests import digest, settings_digest
 from ..utils.errors import MistakeError
 from ..utils.isolation import derive, plain_torch
 from ..utils.progress import Report, reporting
+from .claims import asked, with_reference
 
 MAX_EFFORT = 10_000
 
@@ -97,11 +99,10 @@ def learn(
     trained = n_prior != 0 and not family.keeps_own_prior(space)
     method = planned_method(deploy, family, space, trained)
 
-    questions, seen = as_questions(claims, problem, method), given.seen()
+    questions, seen = asked(claims, baseline, kernel, method), given.seen()
     if objective is not None:
         questions[target.name] = target
     if baseline is not None:
-        questions["speed_up"] = SpeedUp(Kernel(problem, as_algorithm(baseline), device=device, engine=engine))
         seen |= as_algorithm(baseline).seen()
     certification = Certification(questions, delta)
 
@@ -119,8 +120,22 @@ def learn(
     certification.fixed(kernel, method, data.n, None)
 
     menu = None if not trained else default_menu(problem) if algorithm is None else Menu.of(given)
+    quality = functools.cache(lambda: with_reference(Quality(), kernel))
     request = Request(
-        given, menu, family, optimizer, target, certification, deploy, method, float(effort), grows, slow, seed
+        given,
+        menu,
+        family,
+        optimizer,
+        target,
+        certification,
+        deploy,
+        method,
+        float(effort),
+        grows,
+        slow,
+        seed,
+        quality,
+        claims is None,
     )
     name = digest(
         job, data.test.seed, data.test.n, grows, n_prior, float(effort), sorted(data.used.instances), engine, slow

@@ -71,7 +71,8 @@ def split(
     if new.sum() < LEAST_INSTANCES:
         raise ValueError(
             f"too few instances: {new.sum()} of the {total:,} can certify, but at least {LEAST_INSTANCES} must; "
-            "duplicates and instances that learning used do not count, so add new, held-out ones"
+            "duplicates and instances that learning used do not count, so add new, held-out ones; "
+            "ml.solve solves a few without a certificate"
         )
     prior = Problems.given(problem, trees.take(problem.theta, order[:n_prior]), seeds[0]) if n_prior else None
     test = Problems.given(problem, trees.take(problem.theta, order[n_prior:]), seeds[1])

@@ -27,6 +27,7 @@ from .comparison import SpeedUp
 from .convergence import ConvergenceConditions
 from .data_split import Split
 from .methods import Evidence, Method
+from .quality import Quality
 from .questions import Average, Mean, Plan, Question, Share
 
 Askable = Question | functionals.Functional | events.Event | str
@@ -42,6 +43,7 @@ NAMED: dict[str, Question] = {
         Mean(functionals.oracle_calls),
         Band(),
         Budget(),
+        Quality(),
     )
 }
 DEFAULT = ("stopping_time", "solved", "rate", "convergence_conditions", "budget")

@@ -21,7 +21,7 @@ from ..inference.checkpoint import checkpoints_kept
 from ..interface import instances
 from ..interface.algorithm import as_algorithm
 from ..problems.catalogue import CATALOGUE
-from ..solution import Solving
+from ..solving import Solving
 from ..utils.files import replacing, write_all
 from . import names
 

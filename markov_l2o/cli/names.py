@@ -66,7 +66,7 @@ def problem(spec: str, data: Path | None = None) -> Problem:
     if not isinstance(found, Problem):
         raise ValueError(f"{spec} is not an ml.Problem")
     found = found.replace(name=spec.rpartition(":")[2]) if found.name == "custom" else found
-    return found if data is None else found.replace(theta=instances.conform(instances.read(data), found.examples[0])[0])
+    return found if data is None else found.replace(theta=found.conform(instances.read(data), found.examples[0])[0])
 
 
 def algorithm(spec: str, target: Problem, own: str | None = None) -> Algorithm | Solver:

@@ -27,27 +27,31 @@ def call_limit(transition: Transition, layout: Layout, captured: bool) -> int | 
     """
     if not captured and not _algorithm_can_be_captured(transition, layout):
         return None
-    loss = transition.problem.loss
+    squares = transition.problem.squares
+    loss = transition.problem.loss if squares is None else squares.residuals
     evaluations: list[None] = []
 
     def counted(x: Any, theta: Theta) -> Tensor:
         evaluations.append(None)
         return loss(x, theta)
 
-    def paid_for(carry: Carry, oracle: Oracle) -> frozenset[int]:
+    def paid_for(carry: Carry, oracle: Oracle) -> dict[int, int]:
         leaves = trees.leaves(carry.state)
-        return frozenset(position for position in carry.memory if oracle.memo.at(leaves[position]).surely_paid)
+        return {position: oracle.memo.at(leaves[position]).surely_paid for position in carry.memory}
 
-    transition = _with(transition, loss=counted)
+    transition = _with(transition, loss=counted if squares is None else dataclasses.replace(squares, residuals=counted))
+    assert squares is None or transition.problem.residual_count  # Finding it out is no evaluation.
+    evaluations.clear()
     with plain_torch(), seeded(0), transition.context():
         carry, first = transition.begin(layout.start)
         prepaid, memos = paid_for(carry, first), [first.memo]
         while True:
             after, oracle = dataclasses.replace(transition, prepaid=prepaid).advance(layout.carry, layout.eta)
             memos.append(oracle.memo)
-            if prepaid <= (still := paid_for(after, oracle)):
+            still = {position: min(paid, prepaid[position]) for position, paid in paid_for(after, oracle).items()}
+            if still == prepaid:
                 break
-            prepaid &= still
+            prepaid = still
     if len(evaluations) > sum(memo.evaluations for memo in memos) or any(memo.differentiated for memo in memos):
         return None
     return first.memo.most_calls + max(oracle.memo.most_calls, 1) * transition.problem.t_max

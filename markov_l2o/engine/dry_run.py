@@ -51,10 +51,11 @@ def _check_loss(problem: Problem, theta: Theta) -> Trust:
         raise MistakeError(f"the loss is {float(value)} at the start; choose a start at which it is finite")
     if not all(problem.value(x, given) == value for _ in range(4)):
         raise MistakeError("the loss is random; draw its randomness in theta, and put modules in eval() mode")
-    oracle = Oracle(problem, given)
+    trust = examine(problem, given, x) if problem.differentiable else Trust()
+    oracle = Oracle(problem, given, linearised=trust.linearised)
     with blaming(f"the penalty or the stopping rule, at θ with the keys {list(theta)},"):
         oracle.prox(x, 1.0), oracle.objective(x), problem.rule.check(oracle, x)
-    return examine(problem, given, x) if problem.differentiable else Trust()
+    return trust
 
 
 def _try_steps(transition: Transition, start: Start, eta: Any) -> tuple[Transition, Layout]:

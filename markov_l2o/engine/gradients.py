@@ -18,11 +18,14 @@ import torch
 from torch import Tensor
 
 from ..interface.instances import Theta
-from ..interface.oracle import Oracle, Smooth
+from ..interface.least_squares import Terms
+from ..interface.oracle import Linearised, Oracle, Smooth
 from ..interface.problem import Problem
 from ..utils.errors import MistakeError
 from .capture import Uncapturable, capture
+from .complex_pairs import on_real_parts
 from .graph import Graph
+from .tangents import with_jacobian
 
 _SPREADS = (1.0, 1e-1, 1e-3)
 """Distances from the start at which the gradient is tried, relative to the start's size."""
@@ -36,10 +39,14 @@ _INEXACT = 1e-6
 
 
 class Trust(NamedTuple):
-    """`smooth` replaces the loss when it is differentiated. If `doubtful`, solutions must pass `require_true`."""
+    """`smooth` replaces the loss when it is differentiated. If `doubtful`, solutions must pass `require_true`.
+
+    `linearised` gives the residuals and their Jacobian from a graph.
+    """
 
     smooth: Smooth | None = None
     doubtful: bool = False
+    linearised: Linearised | None = None
 
 
 def require_true(oracle: Oracle, x: Tensor) -> None:
@@ -76,7 +83,29 @@ def _probes(start: Tensor) -> Iterator[Tensor]:
         yield start + spread * (1 + start.abs()) * torch.randn(len(start), dtype=start.dtype, generator=generator)
 
 
+def _all_replayed(graph: Graph, keys: tuple[str, ...], x: Tensor, theta: Theta) -> list[Tensor]:
+    return graph(x, *(theta[key] for key in keys))
+
+
+def _summed(terms: Terms, residuals: Smooth, x: Tensor, theta: Theta) -> Tensor:
+    return terms.value(residuals(x, theta), theta).sum()
+
+
 def examine(problem: Problem, theta: Theta, start: Tensor) -> Trust:
+    """How to take derivatives of this loss. Those of a trusted sum of squares come from the graph of its residuals."""
+    trust, inputs, keys = _case(problem, theta, start), [start, *theta.values()], tuple(theta)
+    if problem.squares is None or trust.doubtful:
+        return trust
+    graph = capture(lambda x, *values: [problem.residuals(x, dict(zip(keys, values, strict=True)))], inputs)
+    graph = on_real_parts(graph, inputs)
+    smooth = partial(_summed, problem.squares.terms, partial(_replayed, graph, keys))
+    try:
+        return Trust(smooth, False, partial(_all_replayed, with_jacobian(graph, inputs), keys))
+    except Uncapturable:  # Some operation has no second derivative, so the Jacobian is taken row by row.
+        return Trust(smooth)
+
+
+def _case(problem: Problem, theta: Theta, start: Tensor) -> Trust:
     """Which of the three cases this loss is."""
 
     def captured(ask: Callable[[Oracle, Tensor], Tensor], smooth: Smooth | None = None) -> Graph:

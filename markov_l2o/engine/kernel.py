@@ -33,6 +33,7 @@ from .native.runner import Native, generate, library_text
 from .native.source import Source
 from .price import Price, in_torch, of_draw
 from .sampler import Sampler
+from .stats import LAST_ONLY
 from .transition import Layout, Transition
 
 Engine = Literal["native", "torch"]
@@ -154,8 +155,9 @@ class Kernel:
         """What C is generated from. It raises `Unsupported` if there is none."""
         if self.graphs is None:
             raise Unsupported(self.obstacle)
+        last_only = [number for number, name in enumerate(self.layout.stats) if name in LAST_ONLY]
         with LOCK:
-            return lower(*self.graphs, len(self.layout.stats), self.layout.shared_inputs)
+            return lower(*self.graphs, len(self.layout.stats), self.layout.shared_inputs, last_only)
 
     @property
     def engine(self) -> Engine:

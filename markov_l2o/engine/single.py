@@ -12,9 +12,9 @@ from ..utils.isolation import plain_torch
 from .job import Job
 from .kernel import Kernel
 from .native.runner import Native
-from .stats import Status
+from .stats import LAST_ONLY, Status
 
-_DIVERGED = Status.DIVERGED.value
+_SOLVED = Status.SOLVED.value
 
 
 def _fill(target: NDArray[Any], value: Any) -> bool:
@@ -43,7 +43,8 @@ class Single:
         reals = torch.zeros(sum(leaf.numel() for leaf in leaves if leaf.is_floating_point()), dtype=self._problem.dtype)
         parts = iter(reals.split([leaf.numel() for leaf in leaves if leaf.is_floating_point()]))
         leaves = [next(parts).view(leaf.shape) if leaf.is_floating_point() else leaf.clone() for leaf in leaves]
-        wanted = {name: kernel.layout.stats[name] for name in ("x", "loss", "steps", "status")}
+        extras = [name for name in LAST_ONLY if name in kernel.layout.stats]
+        wanted = {name: kernel.layout.stats[name] for name in ("x", "loss", "steps", "status", *extras)}
         stats = Job.empty(wanted, 1, 1, (), None).stats
         self._task = native.task(range(1), [leaf[None] for leaf in leaves], stats, {})
 
@@ -52,9 +53,18 @@ class Single:
         self._point = trees.apply(Tensor.numpy, self._problem.unflatten(torch.from_numpy(self._start.x)))
         self._x = trees.apply(Tensor.numpy, self._problem.unflatten(stats["x"][0]))
         self._loss, self._steps, self._status = (stats[name][0].numpy() for name in ("loss", "steps", "status"))
+        self._extras = {name: stats[name][0].numpy() for name in extras}
+        self._accepted = (
+            {_SOLVED} if "covariance" in extras else {status.value for status in Status} - {Status.DIVERGED.value}
+        )
+        self._fixed_keys = example.theta.keys() if self._problem.prepare else None
 
-    def solve(self, theta: dict[str, Any], start: Any, horizon: int) -> tuple[Any, Tensor, Tensor, Tensor] | None:
-        """x, the loss, the steps and the status. None if the input is not plain or the run failed, to be explained."""
+    def solve(
+        self, theta: dict[str, Any], start: Any, horizon: int
+    ) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]] | None:
+        """x, the loss, the steps, the status and any extras. None if the input is not plain or the run failed."""
+        if self._fixed_keys is not None and theta.keys() != self._fixed_keys:
+            return None
         for key, target in self._theta:
             if not _fill(target, theta.get(key)):
                 return None
@@ -67,11 +77,12 @@ class Single:
         self._task.rewind()
         while self._task.advance():
             pass
-        if self._status[()] == _DIVERGED:
+        if int(self._status) not in self._accepted:
             return None
         wrap, x = torch.from_numpy, self._x
         x = {key: wrap(part.copy()) for key, part in x.items()} if type(x) is dict else wrap(x.copy())
-        return x, wrap(self._loss.copy()), wrap(self._steps.copy()), wrap(self._status.copy())
+        extras = self._extras and {name: values.copy() for name, values in self._extras.items()}
+        return x, wrap(self._loss.copy()), wrap(self._steps.copy()), wrap(self._status.copy()), extras
 
     def _fill_start(self, start: Any) -> bool:
         if type(self._point) is not dict:

@@ -6,7 +6,9 @@ import math
 import torch
 from torch import Tensor
 
+from ..interface import fits
 from ..interface.oracle import Oracle, slack
+from ..interface.penalties import Box
 
 Stats = dict[str, Tensor]
 
@@ -19,6 +21,22 @@ class Status(enum.IntEnum):
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
+
+
+LAST_ONLY = ("covariance", "at_bound")
+"""Stats of which only the last value is read, so that an engine need not compute the others."""
+
+_MOST_FOR_COVARIANCE = 256
+
+
+def _of_a_fit(oracle: Oracle, x: Tensor) -> Stats:
+    if oracle.problem.squares is None or not oracle.problem.differentiable or len(x) > _MOST_FOR_COVARIANCE:
+        return {}
+    at_bound, shaped = torch.zeros_like(x, dtype=torch.bool), oracle.problem.shaped(x)
+    if isinstance(box := oracle.problem.penalty, Box):
+        lower, upper = box.limits(shaped, oracle.theta)
+        at_bound = ((shaped <= lower) | (shaped >= upper)).reshape(-1)
+    return {"covariance": fits.covariance(oracle, x), "at_bound": at_bound}
 
 
 def _observe(oracle: Oracle, x: Tensor, steps: Tensor, horizon: Tensor) -> Stats:
@@ -57,7 +75,7 @@ def initial_stats(oracle: Oracle, x: Tensor, horizon: Tensor, detailed: bool) ->
             "rest": stats["steps"],
             "longest_rest": stats["steps"],
         }
-    return stats
+    return stats if detailed else stats | _of_a_fit(oracle, x)
 
 
 def updated_stats(stats: Stats, oracle: Oracle, x: Tensor) -> Stats:
@@ -77,4 +95,4 @@ def updated_stats(stats: Stats, oracle: Oracle, x: Tensor) -> Stats:
             "rest": rest,
             "longest_rest": torch.maximum(stats["longest_rest"], rest),
         }
-    return stats | new
+    return stats | new | (_of_a_fit(oracle, x) if "covariance" in stats else {})

@@ -55,8 +55,8 @@ class Transition:
     """`shared` is the part of α that all runs have in common.
 
     `remembered` maps a position among the state's leaves to the oracle's methods whose values there are carried to
-    the next step. So a gradient that both the stopping rule and the algorithm need is computed once. The points at the
-    positions `prepaid` have always been charged for. `promoted` tells that users' code needs its tensors cast.
+    the next step. So a gradient that both the stopping rule and the algorithm need is computed once. `prepaid` gives
+    the calls that have always been charged at a position. `promoted` tells that users' code needs its tensors cast.
     """
 
     problem: Problem
@@ -64,7 +64,7 @@ class Transition:
     shared: Alpha
     detailed: bool
     remembered: dict[int, list[str]]
-    prepaid: frozenset[int] = frozenset()
+    prepaid: dict[int, int] = field(default_factory=dict)
     promoted: bool = False
     vectorised: bool = False
     trust: Trust = field(default_factory=Trust)
@@ -74,7 +74,9 @@ class Transition:
         return Reach(self.algorithm.init, self.algorithm.step, *self.problem.functions, ignoring=(Problem,))
 
     def oracle(self, theta: Theta) -> Oracle:
-        return Oracle(self.problem, theta, vectorised=self.vectorised, smooth=self.trust.smooth)
+        return Oracle(
+            self.problem, theta, vectorised=self.vectorised, smooth=self.trust.smooth, linearised=self.trust.linearised
+        )
 
     def context(self, device: torch.device = CPU) -> AbstractContextManager[Any]:
         """The mode in which users' code must run."""
@@ -94,7 +96,7 @@ class Transition:
         before = trees.leaves(carry.state)
         for position, known in carry.memory.items():
             point = oracle.memo.at(before[position])
-            point.paid, point.surely_paid = known["paid"], position in self.prepaid
+            point.paid, point.surely_paid = known["paid"], self.prepaid.get(position, 0)
             point.known.update((name, known[name]) for name in self.remembered[position])
         eta = None if isinstance(eta, tuple) and not eta else eta
         state = self.algorithm.step(self.shared | carry.alpha, self._counting(oracle), carry.state, eta)

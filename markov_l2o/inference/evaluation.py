@@ -16,6 +16,7 @@ from ..interface.stop import Rule
 from ..process.blocks import Block, Problems, map_blocks
 from ..process.runs import Runs, run
 from ..utils import trees
+from .answers import Answers
 from .checkpoint import Tensors
 from .distributions import Discrete, Drawn
 from .parameter_space import ParameterSpace
@@ -42,10 +43,21 @@ def smooth_steps(rule: Rule, horizon: int, runs: Runs) -> Tensor:
 
 
 class Evaluator:
-    """Rollouts of one algorithm, at given latent vectors, on some of the `problems`, scored by the `objective`."""
+    """Rollouts of one algorithm, at given latent vectors, on some of the `problems`, scored by the `objective`.
 
-    def __init__(self, space: ParameterSpace, objective: Average, problems: Problems, training: Training) -> None:
+    A run whose loss is worse than that of the reference's `answers` counts as failed.
+    """
+
+    def __init__(
+        self,
+        space: ParameterSpace,
+        objective: Average,
+        problems: Problems,
+        training: Training,
+        answers: Answers | None = None,
+    ) -> None:
         self.space, self.objective, self.problems, self.training = space, objective, problems, training
+        self.answers = answers
 
     def on(self, objective: Average, problems: Problems) -> "Evaluator":
         """The same build, for other problems."""
@@ -87,7 +99,10 @@ class Evaluator:
         def job(block: Block) -> _Job:
             index = torch.arange(block.first, block.first + block.n)
             used, owner = (index // rows.shape[1]).unique(return_inverse=True)
-            return _Job(block, trees.take(theta, rows.flatten()[index]), latents[used], owner, horizon)
+            own = rows.flatten()[index]
+            return _Job(
+                block, trees.take(theta, own), latents[used], owner, horizon, self.answers and self.answers.take(own)
+            )
 
         jobs = map(job, Problems(self.space.problem, rows.numel(), self.training.next_seed()).blocks())
         results = trees.concatenate(list(map_blocks(task, jobs, self.training.executor)))
@@ -105,15 +120,18 @@ class _Job(NamedTuple):
     latents: Tensor
     owner: Tensor
     horizon: int
+    answers: Answers | None
 
 
 def _run_block(kernel: Kernel, objective: Average, keep: tuple[str, ...], job: _Job) -> Tensors:
-    block, theta, latents, owner, horizon = job
+    block, theta, latents, owner, horizon, answers = job
     alpha = trees.take(kernel.own(kernel.alpha.given({"latent": latents})), owner) if kernel.varying else {}
-    runs = run(kernel, Batch(theta, block.n, block.seed, alpha=alpha, horizon=horizon), (*keep, *objective.keep))
+    runs = run(kernel, Batch(theta, block.n, block.seed, alpha=alpha, horizon=horizon), ("x", *objective.keep))
     values, time = objective.measure(runs, 0)[0], smooth_steps(kernel.problem.rule, horizon, runs) / runs.setting.t_max
+    worse = torch.zeros_like(runs.solved)
+    if answers is not None:
+        worse = runs.solved & answers.are_better(runs.final_loss, runs.flat_x)
+        values, time = values.where(~worse, 1.0), time.where(~worse, 2 * horizon / runs.setting.t_max)
     guidance = time if objective.is_time else values + _TIE_BREAK * torch.where(runs.solved | runs.failed, time, 1.0)
     results = {"values": values, "guidance": guidance, "steps": runs.stopping_time, "taken": runs.steps}
-    if "x" in keep:
-        results["x"] = torch.cat([part.reshape(len(runs), -1) for part in trees.leaves(runs.x)], 1)
-    return results | {"failed": runs.failed}
+    return results | {"failed": runs.failed | worse} | ({"x": runs.flat_x} if "x" in keep else {})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from ..certificates.certificate import Certificate
 from ..certificates.data_split import Split
 from ..certificates.issuing import Certification, Measurements, side_by_side
 from ..certificates.methods import Evidence, FinitePosterior, Fresh, Method, OneDraw, PriorCentre
+from ..certificates.quality import Quality
 from ..certificates.questions import Average, Plan
 from ..certificates.sample_size import enough_problems
 from ..engine.kernel import Kernel
@@ -23,6 +25,7 @@ from ..utils import trees
 from ..utils.isolation import seeded
 from ..utils.progress import part_of
 from . import svi
+from .answers import Answers, reference_answers
 from .bound_model import BoundModel
 from .distributions import Drawn, Gaussian, own_prior
 from .evaluation import Evaluator
@@ -32,7 +35,7 @@ from .posterior import CENTRE_WEIGHT, Deploy, Deployment, PosteriorBudget, deplo
 from .prior_stages import PriorStages, Version
 from .race import Menu, Race, Result
 from .slowness import Slowness
-from .training import Training
+from .training import CORES, Training
 
 PRIOR_SECONDS, POSTERIOR_SECONDS, CERTIFYING_SECONDS = 16.0, 1.0, 5.0
 """Modelled seconds for each part at effort 1. Small problems take less. Without a trained prior, the posterior gets
@@ -50,7 +53,7 @@ class Request(NamedTuple):
     """A call of `learn`, checked and with its defaults.
 
     `menu` is None if the prior is the algorithm's own. `method` is the one that is planned. `grows` tells that the
-    number of certification problems is still to be chosen.
+    number of certification problems is still to be chosen. `quality` makes the question that holds the reference.
     """
 
     algorithm: Algorithm
@@ -65,6 +68,8 @@ class Request(NamedTuple):
     grows: bool
     slowness: Slowness
     seed: int
+    quality: Callable[[], Quality]
+    has_default_claims: bool
 
 
 class Learned(NamedTuple):
@@ -85,8 +90,8 @@ class Learner:
         self.request, self.data, self.training, self.problem = request, data, training, data.test.problem
 
     def run(self) -> Learned:
-        request, training = self.request, self.training
         race = self._race()
+        request, training = self.request, self.training
         space = race.winner.space if race else ParameterSpace(self.problem, request.algorithm)
         normal = Gaussian(race.winner.loc, _PRIOR_WIDTH * race.winner.scale) if race else own_prior(space)
         with seeded(training.next_seed()):
@@ -132,12 +137,25 @@ class Learner:
         request = self.request
         if request.menu is None or self.data.prior is None:
             return None
-        self._stages = PriorStages(
-            self.data.prior, request.objective, self.training, PRIOR_SECONDS * min(request.effort, 1)
-        )
+        seconds = PRIOR_SECONDS * min(request.effort, 1)
+        answers = self._answers(self.data.prior, seconds)
+        self._stages = PriorStages(self.data.prior, request.objective, self.training, seconds, answers)
         result = Race(request.menu, self._stages, request.effort).run()
         self.training.progress("Building the prior", 1.0)
         return result
+
+    def _answers(self, problems: Problems, seconds: float) -> Answers | None:
+        """Where there are several minima, the certificate also gets the claim `quality` by default."""
+        request, rule = self.request, self.problem.rule
+        if not self.problem.differentiable or (rule.stationarity is None and not rule.is_unit_free):
+            return None  # The stopping rule itself says what a good answer is, as a threshold on the loss does.
+        reference = request.quality().reference
+        assert reference is not None
+        answers = reference_answers(reference.kernel, problems, self.training, seconds)
+        if answers and answers.has_several_minima and request.has_default_claims:
+            questions = request.certification.questions | {"quality": request.quality()}
+            self.request = request._replace(certification=Certification(questions, request.certification.delta))
+        return answers
 
     def _pilot(self, kernel: Kernel, race: Result | None) -> Runs | None:
         """Runs on prior problems, those held back first."""
@@ -158,7 +176,7 @@ class Learner:
         known = pilot if request.menu is not None else None
         steps = float(known.steps.double().mean()) if known is not None else self.problem.t_max / 4
         each = self.training.price(kernel).of(steps) + request.slowness.draw * of_draw(self.data.test.sampler)
-        each += sum(question.seconds(pilot) for question in certification.questions.values())
+        each += sum(question.seconds(pilot) for question in certification.questions.values()) / CORES
         each *= len(getattr(request.family, "candidates", None) or range(getattr(request.family, "size", 1)))
         wanted = enough_problems(known, self.problem.t_max, request.method, certification.share)
         n = max(min(wanted, int(CERTIFYING_SECONDS * request.effort / each)), _FEWEST_PROBLEMS)

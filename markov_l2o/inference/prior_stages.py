@@ -15,6 +15,7 @@ from ..process.blocks import Problems
 from ..utils import trees
 from ..utils.progress import part_of
 from . import svi
+from .answers import Answers
 from .bound_model import MOST_FOR_SCORES, BoundModel, Tempering
 from .checkpoint import Tensors
 from .distributions import Drawn, Gaussian
@@ -78,6 +79,12 @@ class Version:
         return float(self.held["taken"].double().mean())
 
     @property
+    def noisiness(self) -> float:
+        """How many times more problems it needs than usual, because rare runs decide its objective."""
+        guidance = self.held["guidance"]
+        return max(float((guidance.var() / guidance.mean() ** 2).nan_to_num(1)), 1.0) if self.count > 1 else 1.0
+
+    @property
     def coordinates(self) -> Values:
         return self.space.frozen | self.space.split(self.loc)
 
@@ -85,9 +92,12 @@ class Version:
 class PriorStages:
     """Trains on half of the prior problems, and judges on as many of the others as the budget of `seconds` affords."""
 
-    def __init__(self, problems: Problems, objective: Average, training: Training, seconds: float) -> None:
+    def __init__(
+        self, problems: Problems, objective: Average, training: Training, seconds: float, answers: Answers | None
+    ) -> None:
+        self.answers = answers
         self.problems, self.objective, self.training, self.seconds = problems, objective, training, seconds
-        rows = torch.arange(problems.affordable)
+        rows = torch.arange(len(answers.x) if answers and answers.has_several_minima else problems.affordable)
         self.train, self.held = (rows[::2], rows[1::2]) if len(rows) >= _FEWEST_TO_SPLIT else (rows, rows)
 
     def version(self, space: ParameterSpace, heir_of: Version | None = None, size: int | None = None) -> Version:
@@ -105,7 +115,7 @@ class PriorStages:
             if total <= size if size else total <= MOST_FOR_SCORES and loc[name].numel() <= _SMALL_SITE:
                 free.append(name)
         space = space.freezing({name: loc[name] for name in loc if free and name not in free})
-        evaluate = Evaluator(space, self.objective, self.problems, self.training)
+        evaluate = Evaluator(space, self.objective, self.problems, self.training, self.answers)
         return Version(evaluate, space.join(loc), space.join(scale), heir_of and (heir_of.origin or heir_of))
 
     def run(self, version: Version, rows: Tensor, keep: tuple[str, ...] = ()) -> Tensors:
@@ -136,7 +146,7 @@ class PriorStages:
             ours, theirs = (int(version.held["failed"][:count].sum()) for version in (first, second))
             deviations = (ours - theirs) / math.sqrt(ours + theirs + 1)
             ratio *= math.exp(math.copysign(max(abs(deviations) - 1, 0), deviations) * self.objective.is_priced)
-            if not 1 / _CLEAR < ratio < _CLEAR:
+            if abs(math.log(ratio)) > math.log(_CLEAR) * max(first.noisiness, second.noisiness):
                 break
         return ratio
 
@@ -152,10 +162,11 @@ class PriorStages:
         if not 0 < len(version.loc) <= 8 * MOST_FOR_SCORES:
             return version
         runs = version.evaluate.affordable(seconds, 1.5 * self.judged(version).steps)
-        breadth = max(min(size, runs / (_STEPS_IN_A_STAGE * _PARTICLES * _PROBLEMS)) / 6, 1) ** (1 / 3)
+        usual = _PROBLEMS * self.judged(version, _MOST_JUDGED).noisiness
+        breadth = max(min(size, runs / (_STEPS_IN_A_STAGE * _PARTICLES * usual)) / 6, 1) ** (1 / 3)
         stages, particles = max(round(size / breadth**2), 1), 2 * round(breadth * _PARTICLES / 2)
         particles //= 2 if len(version.loc) <= 3 else 1
-        problems = min(max(runs // (stages * _STEPS_IN_A_STAGE * particles), 1), int(breadth * _PROBLEMS))
+        problems = min(max(runs // (stages * _STEPS_IN_A_STAGE * particles), 1), int(breadth * usual))
         trained, deadline = replace(version, origin=version.origin or version, held={}), self.training.spent + seconds
         for stage in range(stages):
             if (left := deadline - self.training.spent) <= 0:
@@ -173,7 +184,7 @@ class PriorStages:
         """One stage with pathwise gradients, in all the sites."""
         whole = replace(version.space, frozen={})
         prior = Gaussian(whole.join(version.coordinates), whole.moments[1])
-        evaluate = Evaluator(whole, self.objective, self.problems, self.training)
+        evaluate = Evaluator(whole, self.objective, self.problems, self.training, self.answers)
         model = self._model(evaluate, prior, self.judged(version).steps / 2)
         if not model.pathwise.is_possible:
             return version
@@ -181,7 +192,7 @@ class PriorStages:
         loc, scale = self._fitted(model, prior, DiagonalGaussian(_PATHWISE_WIDTH), schedule, report)
         trained = Version(evaluate, loc, scale, version.origin or version)
         if frozen := {name: trained.coordinates[name] for name in version.space.frozen}:
-            evaluate = Evaluator(whole.freezing(frozen), self.objective, self.problems, self.training)
+            evaluate = Evaluator(whole.freezing(frozen), self.objective, self.problems, self.training, self.answers)
             trained = Version(evaluate, evaluate.space.join(trained.coordinates), version.scale, trained.origin)
         return self.better(version, trained)
 

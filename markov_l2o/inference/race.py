@@ -101,6 +101,9 @@ class Race:
         rows = self.stages.train[: min(most, self.stages.affordable(version, 0.05))]
         results = self.stages.run(version, rows, keep=("x",))
         theta = trees.take(self.stages.problems.head(int(rows.max()) + 1), rows)
+        if (answers := self.stages.answers) and answers.has_several_minima:
+            found = examples_of(self.problem, theta, answers.x[rows], answers.limit[rows].isfinite())
+            return replace(found, has_several_minima=True)
         return examples_of(self.problem, theta, results["x"], ~results["failed"])
 
     def _entered(self, spaces: Sequence[Callable[[], ParameterSpace]], leader: Version, heir: bool) -> list[Version]:
@@ -199,7 +202,7 @@ class Race:
             leader = self._by_paths(leader, more * unit / 2, more)
             self._begin(more / 2)
             whole = replace(leader.space, frozen={})
-            wide = self.stages.version(whole, leader, size=min(int(2 * more * MOST_FOR_SCORES), 8 * MOST_FOR_SCORES))
+            wide = self.stages.version(whole, leader, size=min(int(more * MOST_FOR_SCORES), 2 * MOST_FOR_SCORES))
             wide.scale = wide.scale.clamp(*(share * wide.space.moments[1] for share in (_WIDENING, 2 * _WIDENING)))
             trained = self.stages.by_scores(wide, more * unit / 2, 3 * _POLISH_STAGES * more, self._report)
             leader, effort = self.stages.better(leader, trained), effort + more

@@ -24,7 +24,8 @@ class Examples:
 
     `start` and `end` have one row for each problem: its x_0, and where the algorithm as it stands stopped.
     `gradients(points)` maps points of shape (problems, k, d) to the gradients there, for the first so many problems.
-    `theta` holds the problems, and `solved` tells whose runs met the stopping rule.
+    `theta` holds the problems, and `solved` tells whose runs met the stopping rule. If the class `has_several_minima`,
+    `end` is the best point that a search from many starts found.
     """
 
     start: Tensor
@@ -32,6 +33,7 @@ class Examples:
     gradients: Callable[[Tensor], Tensor]
     theta: Theta = field(default_factory=dict)
     solved: Tensor = field(default_factory=lambda: torch.tensor(True))
+    has_several_minima: bool = False
 
 
 class Algorithm(ABC):

@@ -1,6 +1,7 @@
 """A user's own instances of θ, from whatever container they came in."""
 
 import hashlib
+import math
 import zipfile
 import zlib
 from collections import Counter
@@ -16,6 +17,9 @@ from torch import Tensor
 from ..utils.labels import Labels, aligned, is_labelled, named, rows_aligned
 
 Theta = dict[str, Tensor]
+
+_MISSING = -1.234e-38
+"""What NaN is hashed as, since its bits vary."""
 
 
 class Watched(dict[str, Any]):
@@ -73,14 +77,14 @@ def _entries(data: Any, name: str) -> tuple[dict[str, Any], dict[str, str]]:
     return {key: value for key, value in pairs if key not in unusable}, unusable
 
 
-def table(data: Any, known: Labels | None = None) -> Table:
+def table(data: Any, known: Labels | None = None, missing: Collection[str] = ()) -> Table:
     """Many instances as float64, int64 or Boolean tensors. Labelled entries are put in the order that is `known`."""
     entries, unusable = _entries(data, "θ")
     result = Table({}, {}, unusable)
     for key, value in rows_aligned(entries, set(entries), "θ").items():
         try:
             value, own = _own_axis_aligned(value, (known or {}).get(key), f"θ[{key!r}]", counts=True)
-            result.theta[key] = as_tensor(value, f"θ[{key!r}]")
+            result.theta[key] = as_tensor(value, f"θ[{key!r}]", key in missing)
         except ValueError as error:
             unusable[key] = str(error)
         else:
@@ -112,29 +116,40 @@ def _as_array(value: Any) -> NDArray[Any]:
     """Masked values become NaN."""
     if isinstance(value, torch.masked.MaskedTensor):
         value = value.get_data().double().where(value.get_mask(), torch.nan)
+    if is_labelled(value) and value.isna().to_numpy().any():
+        value = value.to_numpy(dtype=object, na_value=np.nan)
     if isinstance(value, Tensor):
         return (value.double() if value.is_floating_point() else value).numpy(force=True)
     if isinstance(value, list | tuple):
-        return np.array([part if isinstance(part, int | float | str) else _as_array(part) for part in value])
-    array = np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else np.asarray(value)
+        return np.array([part if isinstance(part, int | float | complex | str) else _as_array(part) for part in value])
+    array = (
+        np.ma.filled(value.astype(np.result_type(value, float)), np.nan)
+        if np.ma.is_masked(value)
+        else np.asarray(value)
+    )
     return _as_array(array.tolist()) if array.dtype == object and array.ndim else array
 
 
-def as_tensor(value: Any, what: str) -> Tensor:
-    """A float64, int64 or Boolean copy of any array of real numbers, none of them missing."""
+def as_array(value: Any, what: str) -> NDArray[Any]:
     try:
-        array = _as_array(value)
+        return _as_array(value)
     except (ValueError, TypeError) as error:
         raise ValueError(f"the entries of {what} differ in shape or kind; pad them to one shape") from error
+
+
+def as_tensor(value: Any, what: str, may_miss: bool = False, copy: bool = True) -> Tensor:
+    """Any array of real numbers as float64, int64 or Booleans. Missing ones are NaN, if it `may_miss` any."""
+    array = as_array(value, what)
     dtypes = {"f": np.float64, "i": np.int64, "u": np.int64, "b": np.bool_}
     if array.dtype.kind == "c":
         raise ValueError(f"{what} holds complex entries, not real numbers; give their real and imaginary parts")
     if array.dtype.kind not in dtypes:
         raise ValueError(f"{what} holds text, missing values or other entries that are not real numbers")
-    if array.dtype.kind == "f" and np.isnan(array).any():
+    if array.dtype.kind == "f" and not may_miss and np.isnan(array).any():
         where = np.argwhere(np.atleast_1d(np.isnan(array)))[0].tolist()
         raise ValueError(f"{what} holds a masked value or NaN at index {where}; fill it in or drop that instance")
-    return torch.from_numpy(np.array(array, dtype=dtypes[array.dtype.kind], order="C"))
+    copies = True if copy or not array.flags.writeable else None
+    return torch.from_numpy(np.array(array, dtype=dtypes[array.dtype.kind], order="C", copy=copies))
 
 
 def count(instances: Theta) -> int:
@@ -149,7 +164,12 @@ def count(instances: Theta) -> int:
 def digests(instances: Theta, keys: Collection[str]) -> NDArray[np.int64]:
     """A hash of these entries of each instance. It reads six or so digits, so a copy in float32 is still a copy."""
     columns = [instances[key].reshape(count(instances), -1) for key in sorted(keys)]
-    rows = torch.cat([column.float() for column in columns], 1).add_(0.0).numpy()  # Adding 0 turns −0 into 0.
+    rows = (
+        torch.cat([column.float() for column in columns], 1)
+        .add_(0.0)
+        .nan_to_num_(_MISSING, math.inf, -math.inf)
+        .numpy()
+    )  # Adding 0 turns −0 into 0.
     return np.frombuffer(b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in rows), dtype="<i8")
 
 
@@ -173,8 +193,13 @@ def read(path: str | Path) -> dict[str, NDArray[Any]]:
         ) from error
 
 
-def conform(data: Any, example: Theta, name: str = "θ", labels: Labels | None = None) -> tuple[Theta, bool]:
-    """`data` as a batch with the keys, shapes and types of `example`, and whether it was a single instance."""
+def conform(
+    data: Any, example: Theta, name: str = "θ", labels: Labels | None = None, may_miss: Collection[str] = ()
+) -> tuple[Theta, tuple[int, ...]]:
+    """`data` as a batch with the keys, shapes and types of `example`, and the axes that counted its instances.
+
+    It may share memory with `data`.
+    """
     entries, unusable = _entries(data, name)
     for key in (key for key in example if key in unusable):
         raise ValueError(unusable[key])
@@ -192,18 +217,26 @@ def conform(data: Any, example: Theta, name: str = "θ", labels: Labels | None =
     given, counting = {}, set(filter(counts, example))
     for key, value in rows_aligned({key: entries[key] for key in example}, counting, name).items():
         what, like = f"{name}[{key!r}]", example[key]
-        tensor = as_tensor(_own_axis_aligned(value, (labels or {}).get(key), what, key in counting)[0], what)
-        if like.shape not in (tensor.shape, tensor.shape[1:]):
+        tensor = as_tensor(
+            _own_axis_aligned(value, (labels or {}).get(key), what, key in counting)[0],
+            what,
+            key in may_miss,
+            copy=False,
+        )
+        if like.shape != tensor.shape[max(tensor.dim() - like.dim(), 0) :]:
             shape = tuple(like.shape)
             raise ValueError(f"{what} has shape {tuple(tensor.shape)}, but must have {shape}, or (n, *{shape})")
         if not like.is_floating_point() and not torch.equal(tensor.to(like.dtype).double(), tensor.double()):
             raise ValueError(f"{what} must hold values of type {like.dtype}, as the problem's own instances do")
         given[key] = tensor.to(like.dtype)
-    batched = {key: given[key] for key, like in example.items() if given[key].dim() > like.dim()}
-    n = count(batched) if batched else 1
+    leading = {key: given[key].shape[: given[key].dim() - like.dim()] for key, like in example.items()}
+    batched = {key: tuple(axes) for key, axes in leading.items() if axes}
+    if len(set(batched.values())) > 1 or not (n := math.prod(axes := next(iter(batched.values()), ()))):
+        raise ValueError(f"the first axis of every entry of θ must count the instances, but the lengths are {batched}")
     for key in (key for key in example if key not in batched and n > 1 and given[key].shape[:1] == (n,)):
         raise ValueError(
             f"{name}[{key!r}] is ambiguous: its length {n} is both its own and that of the batch; "
             f"give it the shape {(n, *given[key].shape)}, with a row for each instance"
         )
-    return {key: given[key].expand(n, *like.shape) for key, like in example.items()}, not batched
+    rows = {key: given[key].reshape(n if key in batched else 1, *like.shape) for key, like in example.items()}
+    return {key: rows[key].expand(n, *like.shape) for key, like in example.items()}, axes

@@ -1,8 +1,9 @@
 """What an algorithm may ask about one instance."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,15 @@ from .problem import Problem
 
 Smooth = Callable[[Tensor, Theta], Tensor]
 """A loss without its penalty, at a flat x."""
+
+Linearised = Callable[[Tensor, Theta], Sequence[Tensor]]
+"""The residuals at a flat x, and their Jacobian transposed."""
+
+_FEW_PARAMETERS = 7
+"""Fewer columns than fill a vector register are multiplied more quickly as sums over the points."""
+
+_LEAST_WEIGHT = 0.2
+"""A robust loss is flat or concave at an outlier. Steps give such a point this share of its weight in the gradient."""
 
 SLACK = 16
 """Two losses are told apart only if they differ by more than this many units of rounding."""
@@ -38,13 +48,15 @@ def _is_transformed(x: Tensor) -> bool:
 class Point:
     """What is known at one x, whose numbers were those of `original`.
 
-    `paid` is 1 once the algorithm has been charged for it, and `surely_paid` tells that it is 1 in every run.
+    `paid` is the calls that the algorithm has been charged for it, which are at least `surely_paid` in every run.
+    `price` is the most that this step has asked for.
     """
 
     x: Tensor
     original: Tensor
     paid: Tensor
-    surely_paid: bool = False
+    surely_paid: int = 0
+    price: int = 0
     known: dict[str, Tensor] = field(default_factory=dict)
     asked: set[str] = field(default_factory=set)
 
@@ -84,17 +96,39 @@ class Oracle:
 
     Values are computed on demand and remembered for as long as the same tensor is passed or stays in the state.
     Each answer is a copy, which the caller may change.
-    The loss and the gradient at one point count as one call. The proximal map is free.
+    The loss and the gradient at one point count as one call, and a Jacobian as one for each parameter. The proximal map
+    is free.
     """
 
-    QUESTIONS = ("loss", "gradient", "objective", "penalty", "prox", "stationarity", "choose", "check")
+    QUESTIONS = (
+        "loss",
+        "gradient",
+        "objective",
+        "penalty",
+        "prox",
+        "stationarity",
+        "choose",
+        "check",
+        "subgradient",
+        "losses",
+        "residuals",
+        "jacobian",
+        "gauss_newton",
+    )
     """The methods from tensors to tensors. A saved program calls these."""
 
     def __init__(
-        self, problem: Problem, theta: Theta, *, vectorised: bool = False, smooth: Smooth | None = None
+        self,
+        problem: Problem,
+        theta: Theta,
+        *,
+        vectorised: bool = False,
+        smooth: Smooth | None = None,
+        linearised: Linearised | None = None,
     ) -> None:
         self.problem, self.theta, self.memo = problem, theta, Memo()
         self._vectorised, self._smooth = vectorised, smooth or problem.value
+        self._linearised = linearised
         self._charge: Tensor | float | None = 1.0
 
     def loss(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
@@ -112,6 +146,61 @@ class Oracle:
             known.setdefault("loss", value)
         return known["gradient"].clone()
 
+    def losses(self, points: Tensor) -> Tensor:
+        """f at each row of `points`, for one call each."""
+        if self._charge is not None:
+            self.memo.calls, self.memo.most_calls = (
+                self.memo.calls + self._charge * len(points),
+                self.memo.most_calls + len(points),
+            )
+        return torch.vmap(self._function(None))(points)
+
+    def residuals(self, x: Tensor) -> Tensor:
+        """r(x), for a loss from `ml.least_squares`."""
+        known = self._ask("residuals", x, None)
+        if "residuals" not in known:
+            self.memo.evaluations += 1
+            known["residuals"] = self.problem.residuals(x, self.theta)
+        return known["residuals"].clone()
+
+    def jacobian(self, x: Tensor) -> Tensor:
+        """J(x), with a row for each residual."""
+        known = self._ask("jacobian", x, None, len(x))
+        if "jacobian" not in known:
+            known["jacobian"] = self._linearise(x)[1].T
+        return known["jacobian"].clone()
+
+    def gauss_newton(self, x: Tensor) -> Tensor:
+        """JᵀJ, with weights if the loss is robust or Poisson's. The loss and the gradient come with it."""
+        known = self._ask("gauss_newton", x, None, len(x))
+        if "gauss_newton" not in known:
+            loss, gradient, known["gauss_newton"] = self._normal_equations(x, _LEAST_WEIGHT)
+            known.setdefault("loss", loss), known.setdefault("gradient", gradient)
+        return known["gauss_newton"].clone()
+
+    def information(self, x: Tensor) -> Tensor:
+        """`gauss_newton` with the weights that SciPy's standard errors take for a robust loss."""
+        self._ask("gauss_newton", x, None, len(x))
+        return self._normal_equations(x, torch.finfo(x.dtype).eps)[2]
+
+    def _linearise(self, x: Tensor) -> Sequence[Tensor]:
+        if self._linearised is not None:
+            return self._linearised(x, self.theta)
+        function = partial(self.problem.residuals, theta=self.theta)
+        self.memo.evaluations += 2
+        if self._vectorised or _is_transformed(x):
+            return function(x), torch.func.jacrev(function)(x).T
+        return function(x), torch.autograd.functional.jacobian(function, x).T
+
+    def _normal_equations(self, x: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]:
+        r, columns = self._linearise(x)
+        assert self.problem.squares is not None
+        terms = self.problem.squares.terms
+        weights = terms.weight(r, self.theta, floor)
+        rows = torch.cat([columns if weights is None else weights * columns, terms.slope(r, self.theta)[None]])
+        products = (rows[:, None] * columns).sum(-1) if len(x) <= _FEW_PARAMETERS else rows @ columns.T
+        return terms.value(r, self.theta).sum(), products[-1], products[:-1]
+
     def objective(self, x: Tensor) -> Tensor:
         """f(x) + h(x): the loss with its penalty."""
         return self.loss(x) if self.problem.penalty is None else self.loss(x) + self.penalty(x)
@@ -120,7 +209,7 @@ class Oracle:
         """h(x)."""
         known, penalty = self.memo.at(x).known, self.problem.penalty
         if "penalty" not in known:
-            value = 0.0 if penalty is None else penalty.value(self._shaped(x), self.theta)
+            value = 0.0 if penalty is None else penalty.value(self.problem.shaped(x), self.theta)
             known["penalty"] = torch.as_tensor(value, dtype=x.dtype, device=x.device).reshape(())
         return known["penalty"].clone()
 
@@ -133,14 +222,19 @@ class Oracle:
             return x
         step = torch.as_tensor(step, dtype=x.dtype, device=x.device)
         return self.problem.penalty.prox(
-            self._shaped(x), self._shaped(step) if step.numel() > 1 else step, self.theta
+            self.problem.shaped(x), self.problem.shaped(step) if step.numel() > 1 else step, self.theta
         ).reshape(-1)
 
-    def stationarity(self, x: Tensor) -> Tensor:
-        """The norm of the shortest subgradient of f + h."""
+    def subgradient(self, x: Tensor) -> Tensor:
+        """The shortest subgradient of f + h."""
         if self.problem.penalty is None:
-            return self.gradient(x).norm()
-        return self.problem.penalty.subgradient(self._shaped(x), self._shaped(self.gradient(x)), self.theta).norm()
+            return self.gradient(x)
+        shaped = self.problem.shaped
+        return self.problem.penalty.subgradient(shaped(x), shaped(self.gradient(x)), self.theta).reshape(-1)
+
+    def stationarity(self, x: Tensor) -> Tensor:
+        """Its norm."""
+        return self.subgradient(x).norm()
 
     def check(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The stopping rule's quantity at x, and whether x meets the rule. It is free."""
@@ -164,7 +258,7 @@ class Oracle:
         first, second, condition = self.memo.at(yes), self.memo.at(no), condition.reshape(())
         point = self.memo.at(torch.where(condition, yes, no))
         point.paid = torch.where(condition, first.paid, second.paid)
-        point.surely_paid = first.surely_paid and second.surely_paid
+        point.surely_paid = min(first.surely_paid, second.surely_paid)
         for name in sorted(first.known.keys() & second.known.keys()):
             point.known[name] = torch.where(condition, first.known[name], second.known[name])
         return point.x
@@ -186,15 +280,15 @@ class Oracle:
         other._charge = charge
         return other
 
-    def _ask(self, name: str, x: Tensor, rows: Tensor | None) -> dict[str, Tensor]:
+    def _ask(self, name: str, x: Tensor, rows: Tensor | None, price: int = 1) -> dict[str, Tensor]:
         point = self.memo.at(x, rows)
         if self._charge is not None:
-            due = self._charge * (1 - point.paid)
+            due = self._charge * (price - point.paid).clamp_min(0)
             count = 1 if self._vectorised else max(_instances(x), 1 if rows is None else _instances(rows))
             self.memo.calls, point.paid = self.memo.calls + count * due, point.paid + due
-            self.memo.most_calls += 0 if point.surely_paid or point.asked else count
+            self.memo.most_calls += count * max(price - max(point.surely_paid, point.price), 0)
             self.memo.differentiated |= x.requires_grad or (count == 1 and _is_transformed(x))
-            point.surely_paid |= self._is_certain
+            point.surely_paid, point.price = max(point.surely_paid, price * self._is_certain), max(point.price, price)
             point.asked.add(name)
         return point.known
 
@@ -222,6 +316,3 @@ class Oracle:
             leaf = x.detach().requires_grad_()
             value = function(leaf)
             return torch.autograd.grad(value, leaf)[0], value.detach()
-
-    def _shaped(self, x: Tensor) -> Tensor:
-        return x if isinstance(self.problem.shapes, dict) else self.problem.unflatten(x)

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -92,10 +92,43 @@ def l1(weight: Setting) -> Penalty:
     return Penalty(value, prox, least_subgradient, "l1", requires, "each")
 
 
-def box(lower: Setting = -math.inf, upper: Setting = math.inf) -> Penalty:
-    """The constraint lower ≤ x ≤ upper."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Box(Penalty):
+    """What `box` returns."""
+
+    lower: Any
+    upper: Any
+
+    def limits(self, x: Tensor, theta: Theta) -> tuple[Tensor, Tensor]:
+        return _look_up(self.lower, theta, x).expand_as(x), _look_up(self.upper, theta, x).expand_as(x)
+
+    @property
+    def has_names(self) -> bool:
+        return isinstance(self.lower, Mapping) or isinstance(self.upper, Mapping)
+
+    def by_position(self, shapes: Any) -> Penalty:
+        """The box for a start with these named shapes."""
+
+        def flat(limit: Any, default: float) -> Any:
+            if not isinstance(limit, Mapping):
+                return limit
+            if unknown := [name for name in limit if not isinstance(shapes, dict) or name not in shapes]:
+                raise ValueError(f"the bounds name {unknown}, but the start has no such entries")
+            parts = (
+                trees.real(limit.get(name, default), "a bound").double().expand(shape) for name, shape in shapes.items()
+            )
+            return torch.cat([part.reshape(-1) for part in parts])
+
+        return box(flat(self.lower, -math.inf), flat(self.upper, math.inf))
+
+
+def box(lower: Any = -math.inf, upper: Any = math.inf) -> Penalty:
+    """The constraint lower ≤ x ≤ upper. If the start is a dict, a limit may be a dict of some of its names."""
     words = "a box is empty unless its lower limit is at most its upper limit"
-    requires = _requirement(words, operator.le, lower, upper)
+    by_name = isinstance(lower, Mapping) or isinstance(
+        upper, Mapping
+    )  # The problem puts them in order, and checks them.
+    requires = {} if by_name else _requirement(words, operator.le, lower, upper)
 
     def value(x: Tensor, theta: Theta) -> Tensor:
         inside = (x >= _look_up(lower, theta, x)) & (x <= _look_up(upper, theta, x))
@@ -109,7 +142,7 @@ def box(lower: Setting = -math.inf, upper: Setting = math.inf) -> Penalty:
         held_above = (x >= _look_up(upper, theta, x)) & (gradient < 0)
         return torch.where(held_below | held_above, 0.0, gradient)
 
-    return Penalty(value, prox, least_subgradient, "box", requires, "each")
+    return Box(value, prox, least_subgradient, "box", requires, "each", lower=lower, upper=upper)
 
 
 def non_negative() -> Penalty:

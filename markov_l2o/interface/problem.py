@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,11 +19,22 @@ from ..utils.precision import Promote
 from ..utils.reach import Reach
 from . import instances
 from .instances import Theta, Watched
-from .penalties import Penalty
+from .least_squares import LeastSquares
+from .penalties import Box, Penalty
 from .rows import Rows
-from .stop import Rule, when
+from .stop import Rule, fit_within, when
 
 MAX_STEPS = 10_000_000
+
+Shapes = torch.Size | dict[str, torch.Size]
+
+
+def unflatten(x: Tensor, shapes: Shapes) -> Any:
+    """A flat x in these shapes. Leading axes are kept."""
+    if not isinstance(shapes, dict):
+        return x.reshape(x.shape[:-1] + shapes)
+    parts = x.split([shape.numel() for shape in shapes.values()], -1)
+    return {key: part.reshape(x.shape[:-1] + shape) for (key, shape), part in zip(shapes.items(), parts, strict=True)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,10 +43,12 @@ class Problem:
 
     theta: a Pyro program that returns a dict of tensors, or your own instances along the first axis of each entry.
     start: a tensor, a dict of tensors, an `nn.Module` (for its parameters) or a function of θ that returns one.
-    stop: a rule from `ml.stop`, or a function of (x, θ) that returns True or False.
+    stop: a rule from `ml.stop`, or a function of (x, θ) that returns True or False. Fits have a default.
     rows: declares the loss an average over rows, which gives the oracle mini-batches.
     optimum, smoothness: the least loss and the gradient's Lipschitz constant, if known; numbers or functions of θ.
     name, description: what certificates call this class.
+    missing: the keys of θ in which NaN or a masked value stands for a missing number. The loss must allow for it.
+    prepare: a function from instances as users give them to entries of θ.
     labels: for entries of θ, the pandas labels along their last axis. Your own instances set them.
     """
 
@@ -43,7 +56,7 @@ class Problem:
     loss: Callable[[Any, Theta], Tensor]
     _: KW_ONLY
     start: Any
-    stop: Rule | Callable[[Any, Theta], Any]
+    stop: Rule | Callable[[Any, Theta], Any] = None  # type: ignore[assignment]
     t_max: int
     penalty: Penalty | None = None
     rows: Rows | None = None
@@ -52,11 +65,15 @@ class Problem:
     dtype: torch.dtype = torch.float64
     name: str = "custom"
     description: str = ""
+    missing: Sequence[str] = ()
+    prepare: Callable[[Any], Any] | None = None
     labels: Labels = field(default_factory=dict)
 
     @plain_torch()
     def __post_init__(self) -> None:
         object.__setattr__(self, "t_max", whole_number("t_max", self.t_max, 1, MAX_STEPS))
+        if self.stop is None and self.squares is not None:
+            object.__setattr__(self, "stop", fit_within())
         if not isinstance(self.stop, Rule) and not callable(self.stop):
             raise ValueError("stop must be a rule such as ml.stop.gradient_below(1e-6), or a function of (x, theta)")
         if self.penalty is not None and not isinstance(self.penalty, Penalty):
@@ -67,7 +84,7 @@ class Problem:
             with blaming("start"):  # A copy, so that training the module later does not move a certified start.
                 object.__setattr__(self, "start", trees.apply(torch.clone, self._start({})))
         if not callable(self.theta):
-            data, labels, unusable = instances.table(self.theta, self.labels)
+            data, labels, unusable = instances.table(self._prepared(self.theta), self.labels, self.missing)
             if not data:
                 raise ValueError(next(iter(unusable.values())))
             instances.count(data)
@@ -75,7 +92,17 @@ class Problem:
             object.__setattr__(self, "theta", self._with_working_types(data))
             if unusable:
                 self._require_unread(unusable)
+        if isinstance(self.penalty, Box) and self.penalty.has_names:
+            object.__setattr__(self, "penalty", self.penalty.by_position(self.shapes))
+        if not callable(self.theta):
             self.check(self.theta)
+
+    def _prepared(self, data: Any) -> Any:
+        return data if self.prepare is None or not hasattr(data, "items") else self.prepare(data)
+
+    def conform(self, data: Any, example: Theta) -> tuple[Theta, tuple[int, ...]]:
+        """A user's instances as a batch like `example`, and the axes that counted them."""
+        return instances.conform(self._prepared(data), example, "θ", self.labels, self.missing)
 
     def _require_unread(self, unusable: dict[str, str]) -> None:
         """Entries that are not numbers, such as names and dates, are dropped unless the problem asks for them."""
@@ -100,20 +127,20 @@ class Problem:
     def examples(self) -> list[Theta]:
         """A few instances, which tell shapes and serve the dry run."""
         if not callable(self.theta):
-            return [
-                trees.apply(torch.clone, trees.take(self.theta, i)) for i in range(min(8, instances.count(self.theta)))
-            ]
+            count = min(8, instances.count(self.theta))
+            return [trees.apply(torch.clone, trees.take(self.theta, i)) for i in range(count)]
         with plain_torch(), seeded(0, Reach(self.theta).generators.values()), blaming("theta"):
             draws = [self.theta() for _ in range(8)]
             if not all(isinstance(draw, Mapping) for draw in draws):
                 raise MistakeError(f"theta must return a dict of tensors, not {type(draws[0]).__name__}")
             tensors = [
-                {key: instances.as_tensor(value, f"θ[{key!r}]") for key, value in draw.items()} for draw in draws
+                {key: instances.as_tensor(value, f"θ[{key!r}]", key in self.missing) for key, value in draw.items()}
+                for draw in draws
             ]
             return trees.cast(tensors, self.dtype)
 
     @cached_property
-    def shapes(self) -> torch.Size | dict[str, torch.Size]:
+    def shapes(self) -> Shapes:
         """The shape of x as the loss sees it, or the shape of each of its entries."""
         with plain_torch(), seeded(0), blaming("start"):
             start = self._start(self.examples[0])
@@ -145,8 +172,24 @@ class Problem:
         with plain_torch(), seeded(0), Promote(self.dtype):
             self.value(x := self.initial_point(self.examples[0]), theta)
             if self.penalty is not None:
-                self.penalty.value(x if isinstance(self.shapes, dict) else self.unflatten(x), theta)
+                self.penalty.value(self.shaped(x), theta)
         return [key for key in self.examples[0] if key in theta.read]
+
+    @property
+    def squares(self) -> LeastSquares | None:
+        """The loss, if it is declared a sum over residuals."""
+        return self.loss if isinstance(self.loss, LeastSquares) else None
+
+    @cached_property
+    def residual_count(self) -> int:
+        with plain_torch(), seeded(0), Promote(self.dtype):
+            return len(self.residuals(self.initial_point(self.examples[0]), self.examples[0]))
+
+    def residuals(self, x: Tensor, theta: Theta) -> Tensor:
+        """At a flat x, as one real vector."""
+        if self.squares is None:
+            raise MistakeError("residuals and their Jacobian need a loss from ml.least_squares")
+        return self.squares.flat(self.unflatten(x), theta).to(x.dtype)
 
     @cached_property
     def rule(self) -> Rule:
@@ -171,11 +214,11 @@ class Problem:
 
     def unflatten(self, x: Tensor) -> Any:
         """x as the loss sees it. Leading axes are kept."""
-        if not isinstance(self.shapes, dict):
-            return x.reshape(x.shape[:-1] + self.shapes)
-        parts = x.split([shape.numel() for shape in self.shapes.values()], -1)
-        pairs = zip(self.shapes.items(), parts, strict=True)
-        return {key: part.reshape(x.shape[:-1] + shape) for (key, shape), part in pairs}
+        return unflatten(x, self.shapes)
+
+    def shaped(self, x: Tensor) -> Tensor:
+        """x as a penalty sees it, which is flat if the start is a dict."""
+        return x if isinstance(self.shapes, dict) else self.unflatten(x)
 
     def value(self, x: Tensor, theta: Theta) -> Tensor:
         """The loss at a flat x, without the penalty."""

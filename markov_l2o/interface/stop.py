@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ..utils.errors import MistakeError
+from . import fits
 from .instances import Theta
+from .penalties import Box
 
 
 class Observer(Protocol):
@@ -30,7 +32,8 @@ class Observer(Protocol):
 class Rule:
     """Stop when `residual(oracle, x)`, which is called `quantity` in words, falls below `tolerance`.
 
-    `stationarity` is about the largest gradient at which the rule is met, if it tells.
+    `stationarity` is about the largest gradient at which the rule is met, if it tells. A rule `is_unit_free` if it
+    asks for a minimum in a way that no change of units affects.
     """
 
     quantity: str
@@ -39,6 +42,7 @@ class Rule:
     detail: str = field(default="", kw_only=True)
     uses_gradient: bool = field(default=True, kw_only=True)
     stationarity: float | None = field(default=None, kw_only=True)
+    is_unit_free: bool = field(default=False, kw_only=True)
 
     def check(self, oracle: Observer, x: Tensor) -> tuple[Tensor, Tensor]:
         """The residual at x, and whether x meets the rule."""
@@ -121,6 +125,21 @@ def residual_below(tolerance: float, step: float | Literal["1/smoothness"] | Non
         detail=suffix,
         stationarity=None if declared else 2 * tolerance / min(fixed, 1),
     )
+
+
+def fit_within(tolerance: float = 1e-4) -> Rule:
+    """Stop when a fit is within `tolerance` standard errors of its minimum, as far as the linearised model tells.
+
+    It is for a loss from `ml.least_squares`. It does not depend on units, and is not met on a plateau.
+    """
+    tolerance = _positive("tolerance", tolerance)
+
+    def residual(oracle: Observer, x: Tensor) -> Tensor:
+        if oracle.problem.squares is None or not isinstance(oracle.problem.penalty, Box | None):
+            raise MistakeError("fit_within needs a loss from ml.least_squares, and no penalty other than a box")
+        return fits.distance(oracle, x, tolerance)
+
+    return Rule("Gauss-Newton step in standard errors", residual, tolerance, is_unit_free=True)
 
 
 def never() -> Rule:

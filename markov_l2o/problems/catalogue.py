@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from ..algorithms import MessagePassing
 from ..certificates.budgets import Quantile
 from ..interface.problem import Problem
+from .curves import diffusion, spots
 from .imaging import deblurring, sparse_coding
-from .least_squares import lasso, quadratics, rotated_quadratics
+from .linear import lasso, quadratics, rotated_quadratics
 from .networks import network, network_minibatch
 from .recovery import recovery_error, sparse_recovery
 
@@ -37,6 +38,8 @@ CATALOGUE = {
     "network-minibatch": Entry(network_minibatch, 750, 1000, "the same, from 5 of 50 points a step"),
     "deblurring": Entry(deblurring, 750, 1000, "total-variation deblurring of 64 × 64 crops", images=True),
     "sparse-coding": Entry(sparse_coding, 1000, 5000, "sparse codes for 8 × 8 patches", images=True),
+    "spots": Entry(spots, 2000, 10_000, "fitting a Gaussian spot on 5 × 5 pixels"),
+    "diffusion": Entry(diffusion, 2000, 10_000, "fitting the IVIM model of diffusion MRI"),
     "sparse-recovery": Entry(
         sparse_recovery, 2000, 10_000, "a sparse signal from half as many measurements", options=_RECOVERY
     ),

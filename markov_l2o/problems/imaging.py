@@ -11,7 +11,7 @@ from ..interface import stop
 from ..interface.instances import Theta
 from ..interface.problem import Problem
 from .crops import crops
-from .least_squares import l1_least_squares, normal, uniform
+from .linear import l1_least_squares, normal, uniform
 
 GAUSSIAN = ((1, 4, 7, 4, 1), (4, 16, 26, 16, 4), (7, 26, 41, 26, 7), (4, 16, 26, 16, 4), (1, 4, 7, 4, 1))
 

@@ -8,7 +8,7 @@ from ..interface import stop
 from ..interface.instances import Theta
 from ..interface.problem import Problem
 from ..interface.rows import Rows
-from .least_squares import normal, uniform
+from .linear import normal, uniform
 
 POINTS, DEGREE = 50, 5
 

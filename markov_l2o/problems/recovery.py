@@ -9,7 +9,7 @@ from ..interface.instances import Theta
 from ..interface.problem import Problem
 from ..process.functionals import functional
 from ..process.runs import Runs
-from .least_squares import normal, uniform
+from .linear import normal, uniform
 
 DENSITY, SIGNAL_TO_NOISE_DB, STEPS = 0.1, 40, 10
 

@@ -122,6 +122,12 @@ class Runs:
     def final_loss(self) -> Tensor:
         return self.stats["loss"]
 
+    @property
+    def flat_x(self) -> Tensor:
+        """The last iterate, as algorithms see it."""
+        parts = [part.reshape(len(self), -1) for part in trees.leaves(self.x)]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
     def __len__(self) -> int:
         return len(self.steps)
 

@@ -51,7 +51,7 @@ $certificate
 #define ${NAME}_SOLVED 0    /* x meets the stopping rule. */
 #define ${NAME}_TIMED_OUT 1 /* The step limit came first; x is the last iterate. */
 #define ${NAME}_DIVERGED 2  /* The run met NaN or infinity, an operation failed, or the penalty does not admit theta. */
-#define ${NAME}_BAD_INPUT 3 /* An input is NaN, or is not whole where it must be; x is left as it was. */
+#define ${NAME}_BAD_INPUT 3 /* An input is NaN where it may not be missing, or not whole; x is left as it was. */
 
 #ifdef __cplusplus
 extern "C" {
@@ -166,7 +166,7 @@ def exported(kernel: Kernel, certificate: Certificate, name: str | None) -> dict
         program=preamble(source.text) + source.text,
         constants=",\n".join(_initialisers(source)),
         real=C_TYPES[slots["x"].current.dtype],
-        read_theta="\n".join(_reading_theta(source, name)),
+        read_theta="\n".join(_reading_theta(source, name, [key in problem.missing for key in theta])),
         qualifier="" if on_stack else "PER_THREAD ",
     )
     texts = {f"{name}.h": header, f"{name}.c": code, "certificate.json": certificate.to_json() + "\n"}
@@ -203,12 +203,12 @@ def _initialisers(source: Source) -> Iterator[str]:
         yield "{\n" + textwrap.indent(",\n".join(rows), "    ") + "\n}"
 
 
-def _reading_theta(source: Source, name: str) -> Iterator[str]:
+def _reading_theta(source: Source, name: str, may_miss: list[bool]) -> Iterator[str]:
     first = 0
-    for array in source.program.inputs[3:]:
+    for array, misses in zip(source.program.inputs[3:], may_miss, strict=True):
         value, kind = f"theta[{first} + i]", C_TYPES[array.dtype]
         bad = {
-            "f": f"isnan({value})",
+            "f": "0" if misses else f"isnan({value})",
             "b": f"{value} != 0 && {value} != 1",
         }.get(array.dtype.kind, f"!(fabs({value}) < 0x1p63) || (double)({kind})(int64_t){value} != {value}")
         yield f"    FOR(i, 0, {array.size}, 1) {{"

@@ -50,7 +50,7 @@ def averages(problem: Problem) -> Theta:
     pool = trees.stack(problem.examples) if callable(problem.theta) else problem.theta
 
     def middle(values: Tensor) -> Tensor:
-        return values.mean(0) if values.is_floating_point() else values.long().median(0).values.to(values.dtype)
+        return values.nanmean(0) if values.is_floating_point() else values.long().median(0).values.to(values.dtype)
 
     return {key: torch.stack([middle(v[::2]), middle(v[len(v) > 1 :: 2])]) for key, v in pool.items()}
 
@@ -61,7 +61,7 @@ def mean_of_draws(problem: Problem) -> Theta | None:
     if sampler is None or not sampler.is_seeded():
         return None
     n = max(min(_DRAWS, _NUMBERS_DRAWN // max(theta_size(problem), 1)), 1) // (1 if sampler.vectorised else 4) or 1
-    return {key: values.double().mean(0) for key, values in sampler.draw(n, 0).items()}
+    return {key: values.double().nanmean(0) for key, values in sampler.draw(n, 0).items()}
 
 
 def random_numbers() -> Tensor:

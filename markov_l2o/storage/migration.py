@@ -11,7 +11,7 @@ from ..interface import stop
 from ..interface.algorithm import Algorithm
 from ..interface.problem import Problem
 from ..process.blocks import Problems, run_all
-from ..solution import contradiction
+from ..solving import contradiction
 from ..utils.errors import caller_level
 from ..utils.isolation import derive
 from ..utils.reach import Reach

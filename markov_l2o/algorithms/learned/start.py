@@ -18,12 +18,25 @@ _MOST_FEATURES, _MOST_WEIGHTS = 1024, 2**20
 _WORTH_WHILE = 0.5
 """A prediction must leave at most this share of the distance that the mean solution leaves."""
 
-_KEY = "start/"
+_MOST_GUESSES, _JITTER = 1024, 0.02
+"""Guesses are prior solutions, moved by this share of their spread, so that none is any instance's own."""
+
+_WEIGHTS, _CENTRE = "start/", "start_centre/"
 
 
 def _predicted(alpha: Alpha, theta: Theta) -> Tensor:
-    weights = {name.removeprefix(_KEY): matrix for name, matrix in alpha.items() if name.startswith(_KEY)}
-    return alpha["start"] + sum(theta[key].reshape(-1).to(w.dtype) @ w for key, w in weights.items())
+    """A missing entry of θ counts as its mean."""
+    keys = [name.removeprefix(_WEIGHTS) for name in alpha if name.startswith(_WEIGHTS)]
+    features = {key: (theta[key].reshape(-1) - alpha[_CENTRE + key]).nan_to_num(0, 0, 0) for key in keys}
+    return alpha["start"] + sum(features[key] @ alpha[_WEIGHTS + key] for key in keys)
+
+
+def _guesses(examples: Examples) -> Alpha:
+    ends = examples.end[examples.solved][:_MOST_GUESSES]
+    if not examples.has_several_minima or len(ends) < 2:
+        return {}
+    spread = ends.quantile(0.75, 0) - ends.quantile(0.25, 0)
+    return {"guesses": ends + _JITTER * spread / len(ends) ** (1 / 4) * torch.randn_like(ends)}
 
 
 def regression(problem: Problem, examples: Examples) -> Alpha:
@@ -34,11 +47,12 @@ def regression(problem: Problem, examples: Examples) -> Alpha:
         return {}
     features = torch.cat([examples.theta[key][solved].reshape(count, -1).double() for key in keys], 1)
     moves = (examples.end - examples.start)[solved].double()
-    features = features.nan_to_num(0, 0, 0)
-    centre, unit = features.mean(0), features.std(0).pow(-1).nan_to_num(0, 0, 0)
+    centre = features.where(features.isfinite(), torch.nan).nanmean(0).nan_to_num(0)
+    features = (features - centre).nan_to_num(0, 0, 0)
+    unit = features.std(0).pow(-1).nan_to_num(0, 0, 0)
     # Each coordinate is measured against its own spread, unless that is far below the usual one.
     targets, spread = moves - moves.mean(0), moves.std(0).clamp_min(1e-3 * moves.abs().mean(0) + 1e-300)
-    left, values, right = torch.linalg.svd((features - centre) * unit, full_matrices=False)
+    left, values, right = torch.linalg.svd(features * unit, full_matrices=False)
     projected, errors = left.T @ targets, []
     for shrunk in (shrinkages := values**2 / (values**2 + _RIDGES[:, None] * values.square().mean())):
         leverage = left.square() @ shrunk + 1 / count
@@ -47,8 +61,8 @@ def regression(problem: Problem, examples: Examples) -> Alpha:
     if not error < _WORTH_WHILE * (targets / spread).norm(dim=1).median():
         return {}
     weights = unit[:, None] * (right.T * (shrinkages[best] / values).nan_to_num(0, 0, 0) @ projected)
-    entries = {_KEY + key: part for key, part in zip(keys, weights.split(sizes), strict=True)}
-    return entries | {"start": moves.mean(0) - centre @ weights}
+    parts = {_WEIGHTS: weights.split(sizes), _CENTRE: centre.split(sizes)}
+    return {kind + key: parts[kind][i] for kind in parts for i, key in enumerate(keys)} | {"start": moves.mean(0)}
 
 
 @dataclass(frozen=True)
@@ -57,19 +71,28 @@ class LearnedStart(Wrapper):
 
     W and b are fitted by ridge regression to the solutions of prior problems. Only entries of θ that the loss or the
     penalty reads are used. Comparing the two starts costs one more oracle call.
+
+    Where the class has several minima, the best of `guesses` typical solutions competes too, for one call each.
     """
 
     inner: Algorithm
+    guesses: int = 0
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
         if entries := regression(problem, examples):
             moves = torch.vmap(lambda theta: _predicted(entries, theta))(examples.theta)
             examples = replace(examples, start=examples.start + moves.to(examples.start.dtype))
-        return self.inner.calibrate(problem, examples) | entries
+        return self.inner.calibrate(problem, examples) | entries | _guesses(examples)
 
     def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Any:
-        if "start" in alpha:
-            # A vanishing step moves the guess into the penalty's domain, and no further.
-            guess = oracle.prox(oracle.start + _predicted(alpha, oracle.theta), torch.finfo(x.dtype).eps ** 2)
-            x = torch.where(oracle.objective(guess) < oracle.objective(x), guess, x)
+        candidates = [oracle.start + _predicted(alpha, oracle.theta)] if "start" in alpha else []
+        if self.guesses and "guesses" in alpha:
+            points = alpha["guesses"][: self.guesses]
+            candidates.append(points[oracle.losses(points).nan_to_num(torch.inf).argmin()])
+        least = oracle.objective(x) if candidates else x.new_zeros(())
+        for candidate in candidates:
+            # A vanishing step moves it into the penalty's domain, and no further.
+            candidate = oracle.prox(candidate, torch.finfo(x.dtype).eps ** 2)
+            x = torch.where(oracle.objective(candidate) < least, candidate, x)
+            least = least.fmin(oracle.objective(candidate))
         return self.inner.init(alpha, oracle, x)

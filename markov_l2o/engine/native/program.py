@@ -21,12 +21,16 @@ class Slot:
 
 @dataclass(frozen=True)
 class Program:
-    """`slots` starts with the fields of the stats, and ends with the fault: 0, or the number of a message from 1."""
+    """`slots` starts with the fields of the stats, and ends with the fault: 0, or the number of a message from 1.
+
+    The first slot is the status. Those numbered in `last_only` need be right only once that is not 0.
+    """
 
     inputs: Sequence[Array]
     noise: Sequence[Array]
     slots: Sequence[Slot]
     messages: Sequence[str]
+    last_only: Sequence[int] = ()
 
 
 def _given(kind: str, number: int, value: Value) -> Array:
@@ -41,7 +45,7 @@ def _fault(checks: Sequence[Check], messages: list[str]) -> Array:
     return fault
 
 
-def lower(begin: Graph, step: Graph, fields: int, shared_inputs: int) -> Program:
+def lower(begin: Graph, step: Graph, fields: int, shared_inputs: int, last_only: Sequence[int] = ()) -> Program:
     """`step` takes the outputs of `begin`, its last `shared_inputs` inputs and then η.
 
     The first `fields` outputs are the results. Whatever else is carried is kept only if it affects them.
@@ -65,4 +69,4 @@ def lower(begin: Graph, step: Graph, fields: int, shared_inputs: int) -> Program
         numbers = {array.detail for array in in_order(fresh) if array.op == "state"} - live
         live, fresh = live | numbers, [after.outputs[number] for number in numbers]
     slots = [Slot(current[number], start.outputs[number], after.outputs[number]) for number in sorted(live)]
-    return Program(inputs, noise, [*slots, fault], messages)
+    return Program(inputs, noise, [*slots, fault], messages, last_only)

@@ -3,6 +3,7 @@
 All of a run's memory is in its `work`, which has two states: a step reads the current one and writes the other.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -46,6 +47,10 @@ def preamble(text: str) -> str:
     return _MACROS + resources.files(__package__).joinpath("elementary.c").read_text("ascii") * ("wide_" in text)
 
 
+def _for_each_run(statements: str) -> str:
+    return f"FOR(run, 0, count, 1) {{ work *w = runs[run]; {statements} }}"
+
+
 class Source:
     """`registers` is the number of vectors that a product may hold. With `together`, `step` takes several runs."""
 
@@ -55,13 +60,21 @@ class Source:
         self._homes: dict[Array, tuple[str, Array]] = {}
         self._functions: dict[str, str] = {}
         self._fusion = Fusion(self._results())
-        once, stepping = ([a for a in self._fusion.stored if a.varies == varies] for varies in (False, True))
-        self._allocate(once, stepping)
+        closing = self._closing()
+        once, once_closing, stepping, step_closing = (
+            [array for array in self._fusion.stored if (array.varies, array in closing) == kind]
+            for kind in itertools.product((False, True), repeat=2)
+        )
+        self._allocate([*once, *once_closing], [*stepping, *step_closing])
         self.shared = {array for array in stepping if together and products.is_shared(array)}
         self.work_bytes = HEADER_BYTES + 2 * self.state.bytes + self.scratch.bytes
         self.seconds = [cost.seconds(self._fusion, part) for part in (once, stepping)]
         """The modelled time of a run's start, and of one step."""
-        begin, step = " ".join(f"{name}(c, w);" for name in self._parts(once)), self._step(stepping)
+        begin, step = self._calls(once), self._step(stepping)
+        if closing:
+            status = f"{field(program.slots[0].current.dtype)}[{self.state.places[program.slots[0].current]}]"
+            begin += f" if ({_NOW}.{status}) {{ {self._calls(once_closing)} }}"
+            step += "\n" + _for_each_run(f"if ({_NEXT}.{status}) {{ {self._calls(step_closing)} }}")
         self.text = "\n".join(
             [
                 f"typedef struct {{ {self.constants.declaration()} }} constants;",
@@ -86,6 +99,20 @@ class Source:
                 following = Array("result", following.dtype, following.shape, (following,), number, varies=True)
             self._homes |= {first: (_NOW, slot.current), following: (_NEXT, slot.current)}
         return [array for array in self._homes if array.op != "state" and array.size]
+
+    def _closing(self) -> set[Array]:
+        """The arrays that only the last values of the `last_only` slots need, in the same call as those are made."""
+        last = {self.program.slots[number].current for number in self.program.last_only}
+        needed = {array for array, (_, slot) in self._homes.items() if slot not in last}
+        closing = set()
+        for array in reversed(self._fusion.stored):
+            if array not in needed:
+                closing.add(array)
+            needed.update(read for read in self._fusion.reads[array] if array in needed or read.varies != array.varies)
+        return closing
+
+    def _calls(self, arrays: Sequence[Array]) -> str:
+        return " ".join(f"{name}(c, w);" for name in self._parts(arrays))
 
     def _allocate(self, once: Sequence[Array], stepping: Sequence[Array]) -> None:
         """Temporaries share memory. Inputs, and what the start computes for the steps, keep theirs."""
@@ -157,11 +184,8 @@ class Source:
         lines: list[str] = []
         waiting: list[Array] = []
 
-        def for_each_run(statements: str) -> str:
-            return f"FOR(run, 0, count, 1) {{ work *w = runs[run]; {statements} }}"
-
         def flush() -> None:
-            lines.extend(for_each_run(f"{name}(c, w);") for name in self._parts(waiting))
+            lines.extend(_for_each_run(f"{name}(c, w);") for name in self._parts(waiting))
             waiting.clear()
 
         for array in arrays:
@@ -173,7 +197,7 @@ class Source:
             runs = range(products.RUNS_TOGETHER)
             arguments = [pointer.replace("w->", f"runs[{run}]->") for run in runs for pointer in own]
             name = self._function(products.source(array, self._registers, len(runs)))
-            alone = for_each_run(*self._statements(array))
+            alone = _for_each_run(*self._statements(array))
             lines.append(f"if (count == {len(runs)}) {name}({', '.join(arguments)}, {matrix}); else {alone}")
         flush()
         return "\n".join(lines)
