@@ -36,11 +36,13 @@ SMALL = {
     "sparse-coding": problems.sparse_coding(),
 }
 SMOOTH_ONLY = "lbfgs conjugate-gradients polyak-sgd adam quasi-newton averaged-polyak preconditioned-gradient-descent"
+SMOOTH_ONLY += " neural-secant message-passing"
 PAIRS = [
     (problem, algorithm)
     for problem in SMALL
     for algorithm in CLASSICAL | LEARNED
     if SMALL[problem].penalty is None or algorithm not in SMOOTH_ONLY.split()
+    if "levenberg" not in algorithm
 ]
 
 

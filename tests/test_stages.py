@@ -28,7 +28,7 @@ def test_the_default_certificate_is_tight_and_has_a_safe_budget(ridge_solver):
     ).double().mean() > 0.998
 
 
-@pytest.mark.parametrize(("t_max", "level", "rank"), [(99, 0.995, 1), (50, 0.95, 4)])
+@pytest.mark.parametrize(("t_max", "level", "rank"), [(99, 0.995, 1), (50, 0.9, 5)])
 def test_the_budget_is_the_order_statistic_of_the_highest_level_that_holds(t_max, level, rank):
     c = torch.linspace(0.1, 1, 1000).double()
     claim = ml.certify(scalar({"c": c}, t_max=t_max), ml.algorithms.GradientDescent(1.0), claims="budget")["budget"]
@@ -54,9 +54,9 @@ def test_a_draw_replaces_the_centre_where_the_certification_problems_teach_more(
 
 
 def test_the_objective_steers_the_prior():
-    @ml.functional(0, 1, keep=["alpha"])
-    def distance(run):
-        return (run.alpha["rate"] - 0.7).abs().clamp_max(1)
+    @ml.functional(0, 1, keep=["iterates"])
+    def distance(run):  # The first step leads to 1 − rate·c.
+        return ((1 - run.iterates[1, 0]) / run.theta["c"] - 0.7).abs().clamp_max(1)
 
     solver = ml.learn(scalar(t_max=400), Rate(), objective=distance, claims="solved", n=100)
     assert solver.prior.distribution.loc.exp() == pytest.approx(0.7, abs=0.03)
@@ -117,7 +117,7 @@ def test_a_slow_loss_gets_fewer_runs_and_says_so(monkeypatch):
         return theta["c"] * x.square().sum() / 2 if x.sum() < 1e9 else x.sum()
 
     certificate = ml.learn(scalar().replace(loss=loss), Rate()).certificate
-    assert certificate.n == 100 and len(calls) < 4000 and "slow" in certificate.notes[0]
+    assert certificate.n == 50 and len(calls) < 4000 and "slow" in certificate.notes[0]
 
 
 def test_the_race_picks_the_cheap_basis_for_diagonal_quadratics():

@@ -209,7 +209,7 @@ def test_every_kind_of_posterior_is_saved(options, tmp_path):
         lambda data: data[: len(data) // 2],
         lambda data: b"",
         lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
-        lambda data: data.replace(b'\\"n\\": 1000', b'\\"n\\": 9000'),
+        lambda data: data.replace(b'\\"delta\\": 0.05', b'\\"delta\\": 0.01'),
     ],
 )
 def test_a_damaged_file_is_named(saved, damage, tmp_path):
@@ -235,6 +235,8 @@ def test_no_instance_is_written_to_the_file(tmp_path):
 @pytest.mark.parametrize("name", [*LEARNED, "safeguard", "learned start"])
 def test_a_solver_outlives_a_change_to_its_built_in_algorithm(name, tmp_path, monkeypatch):
     problem = ml.problems.lasso(12, 8) if "proximal" in name else ridge(t_max=60)
+    if "levenberg" in name:
+        problem = ml.problems.diffusion()
     if name == "averaged-polyak":
         problem = ml.problems.network_minibatch(4).replace(t_max=40)
     wrapped = {"safeguard": ml.algorithms.Safeguard, "learned start": ml.algorithms.LearnedStart}

@@ -11,7 +11,7 @@ from timing import best_time, header, row
 import markov_l2o as ml
 from markov_l2o.problems.catalogue import CATALOGUE
 
-EFFORT = {"recovery": 1, "quadratics": 1, "network": 4}
+EFFORT = {"recovery": 1, "quadratics": 1, "network": 8}
 PENALTY = 10
 """A run that ascends counts as so many times t_max. At 1, the network settles for 93% at 25 steps."""
 

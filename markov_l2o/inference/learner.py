@@ -41,7 +41,7 @@ PRIOR_SECONDS, POSTERIOR_SECONDS, CERTIFYING_SECONDS = 16.0, 1.0, 5.0
 """Modelled seconds for each part at effort 1. Small problems take less. Without a trained prior, the posterior gets
 the prior's time."""
 
-_PILOT, _FEWEST_PROBLEMS = 500, 100
+_PILOT, _FEWEST_PROBLEMS = 500, 50
 _PRIOR_WIDTH = 0.5
 """The prior has this share of the last stage's spread, so that its draws are nearly as good as its centre."""
 

@@ -74,6 +74,7 @@ class Race:
         self.menu, self.stages, self.effort, self.training = menu, stages, effort, stages.training
         self.problem = stages.problems.problem
         self._done = self._share = 0.0
+        self._paths_pay = False
 
     def run(self) -> Result:
         stages = self.stages
@@ -170,7 +171,9 @@ class Race:
         is_large = leader.space.frozen or len(leader.loc) > MOST_FOR_SCORES / 4
         if not is_large or (self.stages.objective.is_time and self.stages.judged(leader).steps <= _FEW_STEPS):
             return leader
-        return self.stages.by_paths(leader, seconds, math.ceil(_PATHWISE_STEPS * effort), self._report)
+        trained = self.stages.by_paths(leader, seconds, math.ceil(_PATHWISE_STEPS * effort), self._report)
+        self._paths_pay = trained is not leader
+        return trained
 
     def _varied(self, leader: Version) -> Version:
         """Each variation is followed for as long as it wins."""
@@ -195,15 +198,17 @@ class Race:
         return self._space(algorithm, examples)
 
     def _further(self, leader: Version) -> Version:
-        """Rounds that double the effort spent so far, each as long as all before it."""
+        """Rounds that each double the effort so far. Pathwise stages go on while they win."""
         unit, effort = min(self.training.spent, self.stages.seconds), 1.0
         while (more := min(effort, self.effort - effort)) > 0:
-            self._begin(more / 2)
-            leader = self._by_paths(leader, more * unit / 2, more)
-            self._begin(more / 2)
+            share = more / 2 if self._paths_pay else more
+            if self._paths_pay:
+                self._begin(share)
+                leader = self._by_paths(leader, share * unit, more)
+            self._begin(share)
             whole = replace(leader.space, frozen={})
             wide = self.stages.version(whole, leader, size=min(int(more * MOST_FOR_SCORES), 2 * MOST_FOR_SCORES))
             wide.scale = wide.scale.clamp(*(share * wide.space.moments[1] for share in (_WIDENING, 2 * _WIDENING)))
-            trained = self.stages.by_scores(wide, more * unit / 2, 3 * _POLISH_STAGES * more, self._report)
+            trained = self.stages.by_scores(wide, share * unit, 6 * _POLISH_STAGES * share, self._report)
             leader, effort = self.stages.better(leader, trained), effort + more
         return leader
