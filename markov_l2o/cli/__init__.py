@@ -22,7 +22,10 @@ Own = Annotated[
     str | None, typer.Option("--class", help="file.py:name of the algorithm inside a saved solver, if it is yours.")
 ]
 Data = Annotated[
-    Path | None, typer.Option(help="An .npz of instances, or an image or folder for the imaging problems.")
+    Path | None, typer.Option(help="Instances in an .npz, .npy or CSV file, or pictures for the imaging problems.")
+]
+Ids = Annotated[
+    list[str] | None, typer.Option("--id", help="A column of a table that is no data. Repeat it for several.")
 ]
 Count = Annotated[int | None, typer.Option("--n", help="The number of problems.")]
 Delta = Annotated[float, typer.Option(help="The certificate may be wrong with this probability.")]
@@ -36,7 +39,7 @@ Claims = Annotated[
     typer.Option(
         "--claim",
         help="Certify these in place of the defaults: default, stopping_time, solved, rate, convergence_conditions, "
-        "budget, oracle_calls, band, quantile:P, error_quantile:P, or file.py:name. Repeat it for several.",
+        "budget, quality, oracle_calls, band, quantile:P, error_quantile:P, or file.py:name. Repeat it for several.",
     ),
 ]
 Baseline = Annotated[str | None, typer.Option(help="Also certify the speed-up over this algorithm.")]
@@ -60,6 +63,7 @@ def learn(
         str | None, typer.Option(help="A name from `list`, or file.py:name. By default it is chosen.")
     ] = None,
     data: Data = None,
+    ids: Ids = None,
     out: Annotated[Path | None, typer.Option(help="A folder for the solver, its certificate and a figure.")] = None,
     effort: Annotated[float, typer.Option(help="So many times the default work.")] = 1.0,
     baseline: Baseline = None,
@@ -85,7 +89,16 @@ def learn(
     show = partial(commands.show, sys.stdout, json)
     with commands.running(scheduler) as executor:
         commands.learn(
-            problem, algorithm, baseline, data, out, show, effort=effort, executor=executor, **options, **asked
+            problem,
+            algorithm,
+            baseline,
+            names.Data(data, ids or ()),
+            out,
+            show,
+            effort=effort,
+            executor=executor,
+            **options,
+            **asked,
         )
 
 
@@ -95,6 +108,7 @@ def certify(
     algorithm: Algorithm,
     own: Own = None,
     data: Data = None,
+    ids: Ids = None,
     n: Count = None,
     delta: Delta = 0.05,
     seed: Seed = 0,
@@ -112,7 +126,9 @@ def certify(
     options: dict[str, Any] = {"n": n, "delta": delta, "seed": seed, "device": device, "engine": engine}
     options["claims"] = names.claims(claim, quantile)
     with commands.running(scheduler) as executor:
-        certificate = commands.certify(problem, algorithm, own, data, baseline, executor=executor, **options)
+        certificate = commands.certify(
+            problem, algorithm, own, names.Data(data, ids or ()), baseline, executor=executor, **options
+        )
     commands.show(sys.stdout, json, certificate)
 
 
@@ -123,6 +139,7 @@ def sample(
     out: Annotated[Path, typer.Option(help="A NetCDF file for ArviZ.")],
     own: Own = None,
     data: Data = None,
+    ids: Ids = None,
     n: Count = None,
     seed: Seed = 0,
     device: Device = "cpu",
@@ -130,11 +147,20 @@ def sample(
     scheduler: Scheduler = None,
 ) -> None:
     """Sample trajectories."""
-    from . import commands
+    from . import commands, names
 
     with commands.running(scheduler) as executor:
         runs = commands.sample(
-            problem, algorithm, own, data, out, n=n, seed=seed, device=device, engine=engine, executor=executor
+            problem,
+            algorithm,
+            own,
+            names.Data(data, ids or ()),
+            out,
+            n=n,
+            seed=seed,
+            device=device,
+            engine=engine,
+            executor=executor,
         )
     print(runs)
 
@@ -143,19 +169,22 @@ def sample(
 def solve(
     problem: Problem,
     algorithm: Algorithm,
-    data: Annotated[Path, typer.Option(help="An .npz of instances.")],
-    out: Annotated[Path, typer.Option(help="An .npz for x, loss, steps, solved and status.")],
+    data: Annotated[Path, typer.Option(help="Instances in an .npz, .npy or CSV file.")],
+    out: Annotated[Path, typer.Option(help="An .npz, .npy or .csv file for the solutions.")],
     own: Own = None,
+    ids: Ids = None,
     max_steps: Annotated[int | None, typer.Option(help="A step limit in place of t_max.")] = None,
     seed: Seed = 0,
     device: Device = "cpu",
     engine: Engine = None,
 ) -> None:
     """Solve instances."""
-    from . import commands
+    from . import commands, names
 
     with commands.running(None):
-        solution = commands.solve(problem, algorithm, own, data, out, seed, max_steps, device=device, engine=engine)
+        solution = commands.solve(
+            problem, algorithm, own, names.Data(data, ids or ()), out, seed, max_steps, device=device, engine=engine
+        )
     print(solution)
 
 
@@ -166,15 +195,16 @@ def export(
     out: Annotated[Path, typer.Option(help="A folder for NAME.h, NAME.c and certificate.json.")],
     own: Own = None,
     data: Data = None,
+    ids: Ids = None,
     name: Annotated[
         str | None, typer.Option(help="It starts the C function's name. By default, the problem's.")
     ] = None,
 ) -> None:
     """Write a solver as C99 that runs without Python."""
-    from . import commands
+    from . import commands, names
 
     with commands.running(None):
-        paths = commands.export(problem, algorithm, own, data, out, name)
+        paths = commands.export(problem, algorithm, own, names.Data(data, ids or ()), out, name)
     print(f"Wrote {', '.join(path.name for path in paths)} to {out}")
 
 

@@ -10,20 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-import numpy as np
-
 import markov_l2o as ml
 
 from ..algorithms.catalogue import classical_algorithm
 from ..certificates.certificate import printable
 from ..engine.kernel import Kernel
 from ..inference.checkpoint import checkpoints_kept
-from ..interface import instances
 from ..interface.algorithm import as_algorithm
 from ..problems.catalogue import CATALOGUE
 from ..solving import Solving
 from ..utils.files import replacing, write_all
-from . import names
+from . import data_files, names
+from .names import Data
 
 
 @contextmanager
@@ -84,7 +82,7 @@ def learn(
     spec: str,
     algorithm: str | None,
     baseline: str | None,
-    data: Path | None,
+    data: Data,
     out: Path | None,
     show: Callable[[ml.Certificate], None],
     **options: Any,
@@ -132,7 +130,7 @@ def _figure(solver: ml.Solver, seed: int, **where: Any) -> Any:
 
 
 def certify(
-    spec: str, algorithm: str, own: str | None, data: Path | None, baseline: str | None, **options: Any
+    spec: str, algorithm: str, own: str | None, data: Data, baseline: str | None, **options: Any
 ) -> ml.Certificate:
     problem = names.problem(spec, data)
     rival = None if baseline is None else names.algorithm(baseline, problem)
@@ -145,7 +143,7 @@ def certify(
     )
 
 
-def sample(spec: str, algorithm: str, own: str | None, data: Path | None, out: Path, **options: Any) -> ml.Runs:
+def sample(spec: str, algorithm: str, own: str | None, data: Data, out: Path, **options: Any) -> ml.Runs:
     problem = names.problem(spec, data)
     chosen = names.algorithm(algorithm, problem, own)
     _prepare(out)
@@ -155,27 +153,19 @@ def sample(spec: str, algorithm: str, own: str | None, data: Path | None, out: P
 
 
 def solve(
-    spec: str, algorithm: str, own: str | None, data: Path, out: Path, seed: int, max_steps: int | None, **where: Any
+    spec: str, algorithm: str, own: str | None, data: Data, out: Path, seed: int, max_steps: int | None, **where: Any
 ) -> ml.Solution:
     problem = names.problem(spec)
-    chosen, theta = names.algorithm(algorithm, problem, own), instances.read(data)
+    assert data.path is not None
+    chosen, (theta, carried) = names.algorithm(algorithm, problem, own), data_files.read(data.path, problem, data.ids)
     _prepare(out)
     kernel = Kernel(problem, as_algorithm(chosen), detailed=False, **where)
     solution = Solving(kernel, getattr(chosen, "certificate", None))(theta, seed, max_steps=max_steps)
-    points = (
-        {f"x.{key}": part for key, part in solution.x.items()} if isinstance(solution.x, dict) else {"x": solution.x}
-    )
-    fields = points | {name: getattr(solution, name) for name in ("loss", "steps", "solved", "status")}
-
-    def write(path: Path) -> None:
-        with path.open("wb") as file:
-            np.savez(file, **fields)
-
-    _write_one(out, write)
+    _write_one(out, partial(data_files.write, solution=solution, carried=carried))
     return solution
 
 
-def export(spec: str, algorithm: str, own: str | None, data: Path | None, out: Path, name: str | None) -> list[Path]:
+def export(spec: str, algorithm: str, own: str | None, data: Data, out: Path, name: str | None) -> list[Path]:
     solver = names.algorithm(algorithm, names.problem(spec, data), own)
     if not isinstance(solver, ml.Solver):
         raise ValueError(f"{algorithm} has no certificate; export a solver that `markov-l2o learn --out` saved")

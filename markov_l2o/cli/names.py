@@ -3,21 +3,21 @@
 import functools
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import objectives
 from ..algorithms.catalogue import CLASSICAL, LEARNED
 from ..certificates.budgets import ErrorQuantile, Quantile
 from ..certificates.issuing import DEFAULT
-from ..interface import instances
 from ..interface.algorithm import Algorithm, as_algorithm
 from ..interface.problem import Problem
 from ..problems.catalogue import CATALOGUE
 from ..solver import Solver
 from ..storage.files import read
 from ..utils.errors import blaming
+from . import data_files
 
 _OBJECTIVES: dict[str, Callable[[], Any]] = {
     "stopping-time-theorem": objectives.stopping_time_theorem,
@@ -53,20 +53,31 @@ def _defined(spec: str) -> Any:
         return names[name]() if isinstance(names[name], type | type(_defined)) else names[name]
 
 
-def problem(spec: str, data: Path | None = None) -> Problem:
-    """The problem, on the instances or the pictures in `data` if there are any."""
-    entry = CATALOGUE.get(spec)
+class Data(NamedTuple):
+    """The file or folder of --data, and the columns of --id."""
+
+    path: Path | None = None
+    ids: Sequence[str] = ()
+
+
+def problem(spec: str, given: Data | None = None) -> Problem:
+    """The problem, on the instances or the pictures that are `given` if there are any."""
+    entry, (data, ids) = CATALOGUE.get(spec), given or Data()
     if entry is None and ".py:" not in spec:
         raise ValueError(f"unknown problem {spec!r}; use file.py:name or one of {', '.join(CATALOGUE)}")
     if data is not None and not data.exists():
         raise ValueError(f"there is no file or folder {data}")
-    if data is not None and entry is not None and entry.images and data.suffix.lower() != ".npz":
+    if data is not None and entry is not None and entry.images and data.suffix.lower() not in data_files.SUFFIXES:
         return entry.make(data)
     found = _defined(spec) if entry is None else entry.make()
     if not isinstance(found, Problem):
         raise ValueError(f"{spec} is not an ml.Problem")
     found = found.replace(name=spec.rpartition(":")[2]) if found.name == "custom" else found
-    return found if data is None else found.replace(theta=found.conform(instances.read(data), found.examples[0])[0])
+    return (
+        found
+        if data is None
+        else found.replace(theta=found.conform(data_files.read(data, found, ids)[0], found.examples[0])[0])
+    )
 
 
 def algorithm(spec: str, target: Problem, own: str | None = None) -> Algorithm | Solver:

@@ -29,7 +29,7 @@ from .native import compiler
 from .native.arrays import Unsupported
 from .native.choice import torch_is_quicker
 from .native.program import Program, lower
-from .native.runner import Native, generate, library_text
+from .native.runner import Native, abreast, generate, library_text
 from .native.source import Source
 from .price import Price, in_torch, of_draw
 from .sampler import Sampler
@@ -169,11 +169,13 @@ class Kernel:
         suits = self.device == CPU and self.graphs is not None and not torch_is_quicker(self.graphs.step)
         return generate(self.program()) if self.forced == "native" or (self.forced is None and suits) else None
 
-    def build_ahead(self) -> None:
+    def build_ahead(self, for_batches: bool = False) -> None:
         """Start to compile, so that other work can go on meanwhile."""
         with contextlib.suppress(Unsupported):  # `runner` tells of it.
             if self._source is not None:
                 compiler.build_ahead(library_text(self._source))
+                if for_batches and (source := abreast(self._source, self.problem.dimension)):
+                    compiler.build_ahead(library_text(source))
 
     @cached_property
     def runner(self) -> Runner:

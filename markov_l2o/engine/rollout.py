@@ -18,6 +18,7 @@ from .draws import Draws, Noise
 from .gradients import require_true
 from .job import CURVE_FIELDS, Job
 from .kernel import Kernel
+from .native.runner import Native
 from .stats import Stats, Status
 from .transition import Start
 
@@ -51,6 +52,8 @@ class Outcome(NamedTuple):
 
 def rollout(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Outcome:
     problem, runner, n = kernel.problem, kernel.runner, batch.n
+    if isinstance(runner, Native) and not CURVE_FIELDS.keys() & set(keep):
+        runner = runner.for_batch(n)
     horizon, alphas = batch.horizon or problem.t_max, {}
     noise = (
         (batch.noise or Draws(kernel.noise, n, batch.seeds, problem.t_max)) if trees.leaves(kernel.layout.eta) else None

@@ -42,6 +42,9 @@ PRIOR_SECONDS, POSTERIOR_SECONDS, CERTIFYING_SECONDS = 16.0, 1.0, 5.0
 the prior's time."""
 
 _PILOT, _FEWEST_PROBLEMS = 500, 50
+_MANY = 5000
+"""A class that can afford to certify so many problems will be solved in large batches too."""
+
 _PRIOR_WIDTH = 0.5
 """The prior has this share of the last stage's spread, so that its draws are nearly as good as its centre."""
 
@@ -109,7 +112,7 @@ class Learner:
         certification = request.certification.fixed(kernel, self._planned(chosen.method), self.data.n, pilot)
         # The solver is captured after the runs that certify it, and must be the program that it was before them.
         plain, parts = training.kernel(self.problem, chosen.algorithm, detailed=False), []
-        plain.build_ahead()
+        plain.build_ahead(for_batches=self.data.n >= _MANY)
         for number, candidate in enumerate(chosen.tested):
             tested = training.kernel(self.problem, candidate)
             report = part_of(partial(training.progress, "Certifying"), number, len(chosen.tested))

@@ -2,11 +2,8 @@
 
 import hashlib
 import math
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -171,26 +168,6 @@ def digests(instances: Theta, keys: Collection[str]) -> NDArray[np.int64]:
         .numpy()
     )  # Adding 0 turns −0 into 0.
     return np.frombuffer(b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in rows), dtype="<i8")
-
-
-def read(path: str | Path) -> dict[str, NDArray[Any]]:
-    """The instances in an `.npz` file. An array of Python objects is never unpickled, and counts as text."""
-
-    def entry(archive: Any, key: str) -> NDArray[Any]:
-        try:
-            return archive[key]
-        except ValueError as error:
-            if "allow_pickle" not in str(error):
-                raise
-            return np.array("Python objects")
-
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return {key: entry(archive, key) for key in archive}
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(
-            f"{path} is not an .npz file of numeric arrays ({error}); write it with numpy.savez"
-        ) from error
 
 
 def conform(

@@ -19,9 +19,6 @@ Smooth = Callable[[Tensor, Theta], Tensor]
 Linearised = Callable[[Tensor, Theta], Sequence[Tensor]]
 """The residuals at a flat x, and their Jacobian transposed."""
 
-_FEW_PARAMETERS = 7
-"""Fewer columns than fill a vector register are multiplied more quickly as sums over the points."""
-
 _LEAST_WEIGHT = 0.2
 """A robust loss is flat or concave at an outlier. Steps give such a point this share of its weight in the gradient."""
 
@@ -198,7 +195,7 @@ class Oracle:
         terms = self.problem.squares.terms
         weights = terms.weight(r, self.theta, floor)
         rows = torch.cat([columns if weights is None else weights * columns, terms.slope(r, self.theta)[None]])
-        products = (rows[:, None] * columns).sum(-1) if len(x) <= _FEW_PARAMETERS else rows @ columns.T
+        products = rows @ columns.T
         return terms.value(r, self.theta).sum(), products[-1], products[:-1]
 
     def objective(self, x: Tensor) -> Tensor:

@@ -43,12 +43,13 @@ def _padded(curves: Any, what: str, points: int | None = None) -> NDArray[Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Curves:
+class Curves:
     """How users' curves become θ. `shared` holds those of x and sigma that are the same for all curves."""
 
     points: int
     shared: dict[str, Any]
     is_complex: bool
+    model: Callable[[Any, Any], Tensor]
 
     def __call__(self, given: Mapping[str, Any]) -> dict[str, Any]:
         theta = dict(given.items())
@@ -82,7 +83,7 @@ def _shared(value: Any, what: str) -> Any:
     return instances.as_tensor(value, what).double()
 
 
-def _loss(model: Callable[[Any, Any], Tensor], curves: _Curves, parameters: int, **options: Any) -> LeastSquares:
+def _loss(curves: Curves, parameters: int, **options: Any) -> LeastSquares:
     def entry(theta: Theta, key: str) -> Any:
         return curves.shared[key] if key in curves.shared else theta.get(key)
 
@@ -99,7 +100,7 @@ def _loss(model: Callable[[Any, Any], Tensor], curves: _Curves, parameters: int,
             x = torch.where(there, x, x.nan_to_num(-torch.inf).max())
         if curves.is_complex:
             y = torch.complex(y, theta["y_imaginary"])
-        curve = model(x, p)
+        curve = curves.model(x, p)
         if curve.shape != y.shape or (curve.is_complex() and not curves.is_complex):
             kind = "complex " * curve.is_complex()
             raise ValueError(f"the model gives a {kind}curve of shape {tuple(curve.shape)}, but y has {len(y)} points")
@@ -152,7 +153,7 @@ def curve_fit(
     if "sigma" in shared and (shared["sigma"].shape not in ((), first.shape[-1:]) or (shared["sigma"] <= 0).any()):
         raise ValueError("sigma must be positive, and be one number, one for each point, or shaped like y")
     has_points = isinstance(shared.get("x"), Tensor) and shared["x"].dim() == 1 and _is_ragged(given["y"])
-    curves = _Curves(len(shared["x"]) if has_points else first.shape[-1], shared, np.iscomplexobj(first))
+    curves = Curves(len(shared["x"]) if has_points else first.shape[-1], shared, np.iscomplexobj(first), model)
 
     if loss == "poisson" and (sigma is not None or "sigma" in given or curves.is_complex):
         raise ValueError("Poisson counts are real and have their own variance; leave out sigma")
@@ -162,7 +163,7 @@ def curve_fit(
         raise ValueError('bounds must be a pair (lower, upper), as in ({"rate": 0}, {"rate": 5})')
     return Problem(
         _recorded(curves(given), first.ndim) if program is None else _drawn(program, curves),
-        _loss(model, curves, size, terms=terms, absolute_sigma=absolute_sigma or loss == "poisson"),
+        _loss(curves, size, terms=terms, absolute_sigma=absolute_sigma or loss == "poisson"),
         start=start,
         stop=stop.fit_within(),
         t_max=T_MAX,
@@ -191,7 +192,7 @@ def _recorded(theta: dict[str, Any], axes: int) -> dict[str, Any]:
     return theta if kept.all() else {key: value[kept] for key, value in theta.items()}
 
 
-def _drawn(program: Callable[[], Any], curves: _Curves) -> Callable[[], Theta]:
+def _drawn(program: Callable[[], Any], curves: Curves) -> Callable[[], Theta]:
     def theta() -> Theta:
         drawn = dict(result) if isinstance(result := program(), Mapping) else {"y": result}
         y = torch.as_tensor(drawn["y"])

@@ -19,6 +19,9 @@ _EVAPORATION, _MOST_REFUSALS = 1e-4, 8
 """A step that shrinks a column's squared length by this factor has jumped onto a plateau, where that parameter no
 longer matters. It is refused, but only so many times, since the minimum may really lie there."""
 
+_PATIENCE, _RESTART_DAMPING = 450, 1e-6
+"""Steps after which a run is taken to have lost its way in a curved valley."""
+
 _LEAST_DAMPING, _MOST_DAMPING = 1e-15, 1e30
 
 
@@ -34,6 +37,8 @@ class Damped(NamedTuple):
     growth: Tensor
     scale: Tensor
     refusals: Tensor
+    origin: Tensor
+    age: Tensor
 
 
 class Settings(NamedTuple):
@@ -52,6 +57,8 @@ class LevenbergMarquardt(Algorithm):
     D holds the greatest squared length that each column of J has had, so units do not matter (Moré, 1978). λ follows
     the ratio of the actual to the predicted decrease (Nielsen, 1999). Parameters that a bound holds are left out of the
     system, and the step is projected onto the bounds. Each trial point is one step, and takes one Jacobian.
+
+    A run that is not solved after 450 steps begins again, and then damps each parameter's relative change alike.
     """
 
     damping: float = 1e-3
@@ -63,15 +70,19 @@ class LevenbergMarquardt(Algorithm):
         if not suits(oracle.problem):
             raise MistakeError(f"{self.label()} needs a loss from ml.least_squares, and no penalty other than a box")
         x, zero = oracle.prox(x, 1.0), x.new_zeros(())
-        return Damped(x, zero + self.settings(alpha).damping, zero + 2, oracle.gauss_newton(x).diagonal(), zero)
+        return Damped(
+            x, zero + self.settings(alpha).damping, zero + 2, oracle.gauss_newton(x).diagonal(), zero, x.clone(), zero
+        )
 
     def step(self, alpha: Alpha, oracle: Oracle, state: Damped, eta: None) -> Damped:
         x, settings = state.x, self.settings(alpha)
         gradient, matrix, _ = fits.free_part(oracle, x)
         lengths = oracle.gauss_newton(x).diagonal()
         scale = torch.maximum(settings.memory * state.scale, lengths).clamp_min(settings.floor)
-        ridge = state.damping * scale.where(scale > 0, 1.0)
-        trial = oracle.prox(x - Factorised(matrix, ridge).solve(gradient), 1.0)
+        relative, restarts = (lengths * x * x).max() / (x * x), state.age == _PATIENCE
+        diagonal = torch.where((state.age > _PATIENCE) & (x != 0), relative, scale.where(scale > 0, 1.0))
+        trial = oracle.prox(x - Factorised(matrix, state.damping * diagonal).solve(gradient), 1.0)
+        trial = torch.where(restarts, state.origin, trial)
 
         new_lengths, s = oracle.gauss_newton(trial).diagonal(), trial - x
         predicted, actual = -dot(s, gradient + dot(matrix, s) / 2), oracle.loss(x) - oracle.loss(trial)
@@ -82,11 +93,14 @@ class LevenbergMarquardt(Algorithm):
         evaporates = (new_lengths < _EVAPORATION * lengths).any() & (state.refusals < _MOST_REFUSALS) & (gain > 0)
         accepted = (gain > 1e-4) & (actual >= -noise) & (new_lengths.sum() < torch.inf) & ~evaporates
 
-        factor = torch.where(accepted, (1 - (2 * gain - 1) ** 3).clamp_min(settings.shrink), state.growth)
+        shrink = torch.where(state.age > _PATIENCE, 1 / 3, settings.shrink + torch.zeros_like(gain))
+        factor = torch.where(accepted, (1 - (2 * gain - 1) ** 3).clamp_min(shrink), state.growth)
         return Damped(
-            oracle.choose(accepted, trial, x),
-            (state.damping * factor).clamp(_LEAST_DAMPING, _MOST_DAMPING),
-            torch.where(accepted, 2.0, (2 * state.growth).clamp_max(64)),
+            oracle.choose(accepted | restarts, trial, x),
+            torch.where(restarts, _RESTART_DAMPING, state.damping * factor).clamp(_LEAST_DAMPING, _MOST_DAMPING),
+            torch.where(accepted | restarts, 2.0, (2 * state.growth).clamp_max(64)),
             scale,
-            state.refusals + evaporates,
+            (state.refusals + evaporates) * ~restarts,
+            state.origin,
+            state.age + 1,
         )

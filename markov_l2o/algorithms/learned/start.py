@@ -18,17 +18,38 @@ _MOST_FEATURES, _MOST_WEIGHTS = 1024, 2**20
 _WORTH_WHILE = 0.5
 """A prediction must leave at most this share of the distance that the mean solution leaves."""
 
+_FEW_UNKNOWNS, _EXAMPLES_PER_WEIGHT, _WORTH_A_CORRECTION = 12, 5, 0.8
+
 _MOST_GUESSES, _JITTER = 1024, 0.02
 """Guesses are prior solutions, moved by this share of their spread, so that none is any instance's own."""
 
 _WEIGHTS, _CENTRE = "start/", "start_centre/"
 
 
+def _pairs(linear: Any) -> Tensor:
+    """The products of each two coordinates of a prediction, and the coordinates themselves."""
+    return torch.cat([linear[..., i:] * linear[..., i : i + 1] for i in range(linear.shape[-1])] + [linear], -1)
+
+
+def _second_order(linear: Tensor, misses: Tensor, spread: Tensor) -> tuple[Alpha, Tensor]:
+    """A few unknowns can afford a correction that is quadratic in the linear prediction, with its constant term."""
+    pairs = _pairs(linear)
+    if linear.shape[1] > _FEW_UNKNOWNS or len(pairs) < _EXAMPLES_PER_WEIGHT * pairs.shape[1]:
+        return {}, misses.new_zeros(())
+    unit = pairs.std(0).pow(-1).nan_to_num(0, 0, 0)
+    weights = unit[:, None] * (torch.linalg.pinv((pairs - pairs.mean(0)) * unit, rtol=1e-6) @ misses)
+    left = (misses - (pairs - pairs.mean(0)) @ weights) / spread
+    if not left.norm(dim=1).median() < _WORTH_A_CORRECTION * (misses / spread).norm(dim=1).median():
+        return {}, misses.new_zeros(())
+    return {"start_pairs": weights}, -pairs.mean(0) @ weights
+
+
 def _predicted(alpha: Alpha, theta: Theta) -> Tensor:
     """A missing entry of θ counts as its mean."""
     keys = [name.removeprefix(_WEIGHTS) for name in alpha if name.startswith(_WEIGHTS)]
     features = {key: (theta[key].reshape(-1) - alpha[_CENTRE + key]).nan_to_num(0, 0, 0) for key in keys}
-    return alpha["start"] + sum(features[key] @ alpha[_WEIGHTS + key] for key in keys)
+    linear = sum(features[key] @ alpha[_WEIGHTS + key] for key in keys)
+    return alpha["start"] + linear + (_pairs(linear) @ alpha["start_pairs"] if "start_pairs" in alpha else 0)
 
 
 def _guesses(examples: Examples) -> Alpha:
@@ -61,15 +82,21 @@ def regression(problem: Problem, examples: Examples) -> Alpha:
     if not error < _WORTH_WHILE * (targets / spread).norm(dim=1).median():
         return {}
     weights = unit[:, None] * (right.T * (shrinkages[best] / values).nan_to_num(0, 0, 0) @ projected)
+    correction, offset = _second_order(features @ weights, targets - features @ weights, spread)
     parts = {_WEIGHTS: weights.split(sizes), _CENTRE: centre.split(sizes)}
-    return {kind + key: parts[kind][i] for kind in parts for i, key in enumerate(keys)} | {"start": moves.mean(0)}
+    return (
+        {kind + key: parts[kind][i] for kind in parts for i, key in enumerate(keys)}
+        | correction
+        | {"start": moves.mean(0) + offset}
+    )
 
 
 @dataclass(frozen=True)
 class LearnedStart(Wrapper):
     """`inner`, from x₀ = prox(start + b + W·θ) wherever that has a lower objective than the given start.
 
-    W and b are fitted by ridge regression to the solutions of prior problems. Only entries of θ that the loss or the
+    W and b are fitted by ridge regression to the solutions of prior problems. Up to 12 unknowns also get terms
+    of second order in W·θ. Only entries of θ that the loss or the
     penalty reads are used. Comparing the two starts costs one more oracle call.
 
     Where the class has several minima, the best of `guesses` typical solutions competes too, for one call each.

@@ -31,6 +31,7 @@ _MOST_SECONDS = 300
 _LONG_SOURCE = 400_000
 """Characters of C from which a lighter optimisation keeps the build to seconds."""
 
+_READY: set[int] = set()
 _UNDER_WAY: dict[str, threading.Thread] = {}
 
 _SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
@@ -140,10 +141,18 @@ def build_ahead(source: str) -> None:
     def build() -> None:
         with contextlib.suppress(Unsupported):
             _library(source)
+            _READY.add(hash(source))
         _UNDER_WAY.pop(source, None)
 
-    if _UNDER_WAY.setdefault(source, thread := threading.Thread(target=build)) is thread:
+    if hash(source) not in _READY and _UNDER_WAY.setdefault(source, thread := threading.Thread(target=build)) is thread:
         thread.start()
+
+
+def is_ready(source: str, patience: float) -> bool:
+    """Whether a build that was started ahead has succeeded, after waiting so many seconds at most."""
+    if (thread := _UNDER_WAY.get(source)) and thread.is_alive():
+        thread.join(patience)
+    return hash(source) in _READY
 
 
 def library(source: str) -> ctypes.CDLL:

@@ -1,7 +1,7 @@
 /* Moves runs through a compiled `begin` and `step`. It is the same for every program; runner.py fills in the job. */
 
 /* Some bytes of a run's memory, and their address outside it: address + run * run_stride + steps * step_stride. */
-typedef struct { int64_t address, run_stride, step_stride, offset, bytes; } link;
+typedef struct { int64_t address, run_stride, step_stride, offset, bytes, item_bytes; } link;
 
 typedef struct { int64_t turn, number, is_busy; } run;
 
@@ -70,6 +70,50 @@ EXPORT int drive(job *j, int64_t budget) {
             if (!fault) r->turn = !r->turn;
             if (goes_on(j, r, fault) ? *field(j, r, j->steps) >= j->pause : !refill(j, r)) active[i] = active[--count];
         }
+    }
+    return 1;
+}
+
+/* The same for runs abreast, which begin together and have no noise and no curves. `is_busy` has a bit for each. */
+enum { ABREAST = 8 };
+
+static void copy_lane(int64_t links, char *memory, int64_t lane, int64_t number, int outwards) {
+    for (const link *l = (const link *)links; l->bytes >= 0; l++) {
+        char *inside = memory + l->offset + lane * l->item_bytes, *outside = (char *)(l->address + number * l->run_stride);
+#define ITEMS(size) for (int64_t i = 0; i < l->bytes; i += size) \
+    __builtin_memcpy(outwards ? outside + i : inside + i * ABREAST, outwards ? inside + i * ABREAST : outside + i, size)
+        if (l->item_bytes == 8) ITEMS(8); else if (l->item_bytes == 4) ITEMS(4); else ITEMS(1);
+    }
+}
+
+/* Hands over the runs that have just ended. One with a fault keeps the state of the turn `before`. */
+static void take_stock(job *j, run *r, int64_t before) {
+    for (int64_t lane = 0; lane < ABREAST; lane++) {
+        const int64_t fault = field(j, r, j->fault)[lane], number = r->number + lane;
+        if (!(r->is_busy >> lane & 1) || !(fault || field(j, r, j->status)[lane] != RUNNING)) continue;
+        char *last = state(j, r, fault ? before : r->turn);
+        if (fault) {
+            ((int64_t *)(last + j->status))[lane] = DIVERGED;
+            if (!j->first_fault || number < j->faulty_run) j->first_fault = fault, j->faulty_run = number;
+        }
+        copy_lane(j->results, last, lane, number, 1);
+        r->is_busy &= ~(1 << lane);
+    }
+}
+
+EXPORT int drive_abreast(job *j, int64_t budget) {
+    run *r = (run *)j->memory;
+    for (; budget > 0; budget -= ABREAST) {
+        const int64_t before = r->turn, count = j->end - j->next < ABREAST ? j->end - j->next : ABREAST;
+        if (r->is_busy) {
+            ((void (*)(int64_t, run **, int64_t))j->step)(j->constants, &r, 1);
+            r->turn = !before;
+        } else if (count) {
+            r->number = j->next, r->is_busy = (1 << count) - 1, j->next += count;
+            for (int64_t lane = 0; lane < ABREAST; lane++) copy_lane(j->inputs, (char *)r, lane, r->number + lane % count, 0);
+            ((void (*)(int64_t, run *))j->begin)(j->constants, r);
+        } else return 0;
+        take_stock(j, r, before);
     }
     return 1;
 }

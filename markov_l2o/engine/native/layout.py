@@ -16,9 +16,13 @@ def _rounded_up(count: int, dtype: DType) -> int:
 
 
 class Region:
-    """A struct with one field for each type. Every field is whole cache lines long, so that C adds no padding."""
+    """A struct with one field for each type. Every field is whole cache lines long, so that C adds no padding.
 
-    def __init__(self) -> None:
+    With several runs `abreast`, each entry is a row of so many numbers.
+    """
+
+    def __init__(self, abreast: int = 1) -> None:
+        self._abreast = abreast
         self.places: dict[Array, int] = {}
         self._used: dict[DType, int] = {}
         self._free: defaultdict[tuple[DType, int], list[int]] = defaultdict(list)
@@ -43,15 +47,17 @@ class Region:
 
     @property
     def bytes(self) -> int:
-        return sum(count * dtype.itemsize for dtype, count in self.fields.items())
+        return self._abreast * sum(count * dtype.itemsize for dtype, count in self.fields.items())
 
     def offset(self, array: Array) -> int:
         """In bytes from the start of the struct."""
         sizes = [count * dtype.itemsize for dtype, count in self.fields.items()]
-        return sum(sizes[: list(self.fields).index(array.dtype)]) + self.places[array] * array.dtype.itemsize
+        before = sum(sizes[: list(self.fields).index(array.dtype)]) + self.places[array] * array.dtype.itemsize
+        return self._abreast * before
 
     def declaration(self) -> str:
-        return " ".join(f"{C_TYPES[dtype]} {field(dtype)}[{count}];" for dtype, count in self.fields.items())
+        row = "[ABREAST]" * (self._abreast > 1)
+        return " ".join(f"{C_TYPES[dtype]} {field(dtype)}[{count}]{row};" for dtype, count in self.fields.items())
 
     def contents(self) -> dict[DType, NDArray[np.generic]]:
         """The fields of a region of constants."""
@@ -69,3 +75,9 @@ def aligned(size: int) -> NDArray[np.uint8]:
     """So many zero bytes, from the start of a cache line."""
     memory = np.zeros(size + VECTOR_BYTES, np.uint8)
     return memory[-memory.ctypes.data % VECTOR_BYTES :][:size]
+
+
+def parameter(name: str, array: Array, abreast: bool) -> str:
+    """The declaration of a pointer into an array. Only `o` is written to."""
+    kind = f"{'const ' * (name != 'o')}{C_TYPES[array.dtype]}"
+    return f"{kind} (*restrict {name})[ABREAST]" if abreast and array.op != "constant" else f"{kind} *restrict {name}"

@@ -29,6 +29,8 @@ _ONE_COPY_IN_FIRST_CACHE = range(24_000, 40_000)
 _LEAST_SHARED = 512
 """Entries of a constant matrix from which sharing it between runs repays the bookkeeping."""
 
+_MOST_SUMS_ABREAST = 12
+
 _SPARSE_ROWS = range(128, 8193)
 """Lengths of a vector for which listing its non-zero entries is worth while, and the list fits on the stack."""
 
@@ -186,3 +188,21 @@ def _dots(array: Array, rows: Sequence[tuple[str, str]], b: str, most: int) -> l
             lines.append(f"{rows[r][0]}[j + {c}] = s{r}_{c}[0];")
         lines.append("}")
     return lines
+
+
+def body_abreast(array: Array) -> str:
+    """The first form for runs abreast, with the same terms in the same order."""
+    (a, b), (batch, m, n) = array.operands, array.shape
+    width = max(size for size in range(1, _MOST_SUMS_ABREAST + 1) if n % size == 0)
+
+    def entry(name: str, part: Array, *counters: str) -> str:
+        place = " + ".join(map("{} * {}".format, counters, part.access.strides))
+        return f"{name}[{place}]" + "[r]" * (part.base.op != "constant")
+
+    term = f"{entry('a', a, 'h', 'i', 'k')} * {entry('b', b, 'h', 'k', '(j + l)')}"
+    return (
+        f"FOR(h, 0, {batch}, 1) FOR(i, 0, {m}, 1) FOR(j, 0, {n}, {width}) {{\n"
+        f"{C_TYPES[array.dtype]} s[{width}][ABREAST] = {{0}};\n"
+        f"FOR(k, 0, {a.shape[2]}, 1) RUNS UNROLLED({width}) s[l][r] += {term};\n"
+        f"UNROLLED({width}) RUNS o[(h * {m} + i) * {n} + j + l][r] = s[l][r]; }}"
+    )

@@ -4,6 +4,7 @@ import ctypes
 import math
 import time
 from collections.abc import Sequence
+from functools import cached_property
 from importlib import resources
 
 import numpy as np
@@ -16,7 +17,7 @@ from . import compiler
 from .layout import aligned
 from .products import RUNS_TOGETHER
 from .program import Program
-from .source import HEADER_BYTES, Source, preamble
+from .source import ABREAST, HEADER_BYTES, Source, preamble
 
 _JOB_FIELDS = (
     "begin step constants work_bytes state_bytes together status steps fault inputs noise curves results "
@@ -34,17 +35,21 @@ _SECONDS_PER_SHARD = 5e-5
 _SHARDS_PER_CORE = 8
 _SHARD_BYTES = 2**26
 
+_MOST_UNKNOWNS, _MOST_WORK_BYTES = 12, 24_000
+_WORTH_A_BUILD, _SECONDS_TO_LOAD = 1e-3, 0.005
+"""Modelled seconds of a batch's first step, and how long to wait for a build that may be in the cache."""
+
 _EXPORTS = """
 EXPORT void begin_run(const constants *c, work *w) { begin(c, w); }
 EXPORT void step_runs(const constants *c, work *const *runs, int64_t count) { step(c, runs, count); }
 """
 
-Link = tuple[int, int, int, int, int]
+Link = tuple[int, int, int, int, int, int]
 """The struct `link` of driver.c."""
 
 
 def _links(links: Sequence[Link]) -> NDArray[np.int64]:
-    return np.array([*links, (0, 0, 0, 0, -1)], np.int64)
+    return np.array([*links, (0, 0, 0, 0, -1, 0)], np.int64)
 
 
 def _address(function: object) -> int:
@@ -61,6 +66,14 @@ def generate(program: Program) -> Source:
     return Source(program, compiler.registers(), together=True)
 
 
+def abreast(source: Source, unknowns: int) -> Source | None:
+    """The C for runs abreast. Only few unknowns leave a register's lanes idle, and only small runs stay in cache."""
+    is_small = unknowns <= _MOST_UNKNOWNS and source.work_bytes <= _MOST_WORK_BYTES
+    if not is_small or source.program.noise or source.abreast or not source.can_go_abreast:
+        return None
+    return Source(source.program, compiler.registers(), together=False, abreast=True)
+
+
 def library_text(source: Source) -> str:
     return preamble(source.text) + source.text + _EXPORTS
 
@@ -74,7 +87,13 @@ class Native:
         self.program = program = source.program
         self.work_bytes, self.seconds = source.work_bytes, source.seconds
         self._library = compiler.library(library_text(source))
-        self.drive = compiler.library(resources.files(__package__).joinpath("driver.c").read_text("ascii")).drive
+        driver = compiler.library(resources.files(__package__).joinpath("driver.c").read_text("ascii"))
+        self.drive = driver.drive_abreast if source.abreast else driver.drive
+        self._source, self._names = source, fields
+        self._unknowns = sum(
+            slot.current.size for name, slot in zip(fields, program.slots, strict=False) if name == "x"
+        )
+        self._abreast: Native | None = None
         self.drive.argtypes = ctypes.c_void_p, ctypes.c_int64
         self.first_budget = max(int(_FIRST_SECONDS / max(self.seconds)), RUNS_TOGETHER + 1)
         self._constants = aligned(source.constants.bytes)
@@ -100,6 +119,19 @@ class Native:
             "steps": self._fields["steps"][0],
             "fault": source.state.offset(slots[-1]),
         }
+
+    @cached_property
+    def _source_abreast(self) -> Source | None:
+        return abreast(self._source, self._unknowns)
+
+    def for_batch(self, n: int) -> "Native":
+        """The quickest form that is ready for n runs that keep no curves. All give the same bits, so none waits for a
+        build, which a large batch starts."""
+        if self._abreast is None and n * sum(self.seconds) > _WORTH_A_BUILD and (source := self._source_abreast):
+            compiler.build_ahead(text := library_text(source))
+            if compiler.is_ready(text, _SECONDS_TO_LOAD):
+                self._abreast = Native(source, self._names)
+        return self._abreast if self._abreast is not None and n >= ABREAST else self
 
     def shard_size(self, n: int, cores: int) -> int:
         """No result depends on it."""
@@ -170,7 +202,16 @@ class Task:
         for tensor, (offset, size) in zip(tensors, places, strict=True):
             assert size == tensor.itemsize * math.prod(tensor.shape[1 if step is None else 2 :]) and tensor.is_cpu
             by_run, by_step = (tensor.itemsize * n for n in (tensor.stride(0), 0 if step is None else tensor.stride(1)))
-            links.append((tensor.data_ptr() - run * by_run - (step or 0) * by_step, by_run, by_step, offset, size))
+            links.append(
+                (
+                    tensor.data_ptr() - run * by_run - (step or 0) * by_step,
+                    by_run,
+                    by_step,
+                    offset,
+                    size,
+                    tensor.itemsize,
+                )
+            )
         table = _links(links)
         self._kept[name], self._job[name] = (table, tensors), table.ctypes.data
 

@@ -11,9 +11,8 @@ from importlib import resources
 
 from . import cost, products, routines
 from .arrays import Access, Array, build
-from .functions import C_TYPES
 from .fusion import GIVEN, Fusion, loops
-from .layout import Region, field
+from .layout import Region, field, parameter
 from .loops import LoopCode, Pointer
 from .program import Program
 
@@ -33,6 +32,16 @@ _MACROS = """\
 #endif
 """
 
+ABREAST = 8
+"""Runs that share the lanes of a vector register, where each alone is too small to fill them."""
+
+_ABREAST_MACROS = f"""\
+#define ABREAST {ABREAST}
+#define RUNS _Pragma("clang loop vectorize(assume_safety) vectorize_width({ABREAST}) unroll(disable)") \\
+    FOR(r, 0, ABREAST, 1)
+#define UNROLLED(n) _Pragma("clang loop unroll(full)") FOR(l, 0, n, 1)
+"""
+
 HEADER_BYTES = 64
 """`work` starts with the number of its current state, and room for the driver's own notes."""
 
@@ -44,7 +53,11 @@ _NOW, _NEXT = "w->states[w->turn]", "w->states[!w->turn]"
 
 def preamble(text: str) -> str:
     """What must come before the `text` of a source."""
-    return _MACROS + resources.files(__package__).joinpath("elementary.c").read_text("ascii") * ("wide_" in text)
+    return (
+        _MACROS
+        + _ABREAST_MACROS * ("ABREAST" in text)
+        + resources.files(__package__).joinpath("elementary.c").read_text("ascii") * ("wide_" in text)
+    )
 
 
 def _for_each_run(statements: str) -> str:
@@ -52,11 +65,14 @@ def _for_each_run(statements: str) -> str:
 
 
 class Source:
-    """`registers` is the number of vectors that a product may hold. With `together`, `step` takes several runs."""
+    """`registers` is the number of vectors that a product may hold. With `together`, `step` takes several runs.
 
-    def __init__(self, program: Program, registers: int, together: bool) -> None:
-        self.program, self._registers = program, registers
-        self.constants, self.state, self.scratch = Region(), Region(), Region()
+    With `abreast`, one `work` holds `ABREAST` runs. Each does the very arithmetic that it would do alone.
+    """
+
+    def __init__(self, program: Program, registers: int, together: bool, abreast: bool = False) -> None:
+        self.program, self._registers, self.abreast = program, registers, abreast
+        self.constants, self.state, self.scratch = Region(), *(Region(ABREAST if abreast else 1) for _ in range(2))
         self._homes: dict[Array, tuple[str, Array]] = {}
         self._functions: dict[str, str] = {}
         self._fusion = Fusion(self._results())
@@ -72,9 +88,8 @@ class Source:
         """The modelled time of a run's start, and of one step."""
         begin, step = self._calls(once), self._step(stepping)
         if closing:
-            status = f"{field(program.slots[0].current.dtype)}[{self.state.places[program.slots[0].current]}]"
-            begin += f" if ({_NOW}.{status}) {{ {self._calls(once_closing)} }}"
-            step += "\n" + _for_each_run(f"if ({_NEXT}.{status}) {{ {self._calls(step_closing)} }}")
+            begin += f" if ({self._has_ended(_NOW)}) {{ {self._calls(once_closing)} }}"
+            step += "\n" + _for_each_run(f"if ({self._has_ended(_NEXT)}) {{ {self._calls(step_closing)} }}")
         self.text = "\n".join(
             [
                 f"typedef struct {{ {self.constants.declaration()} }} constants;",
@@ -110,6 +125,19 @@ class Source:
                 closing.add(array)
             needed.update(read for read in self._fusion.reads[array] if array in needed or read.varies != array.varies)
         return closing
+
+    def _has_ended(self, state: str) -> str:
+        """Of runs abreast, the driver's second note has a bit for each that was still going."""
+        slot = self.program.slots[0].current
+        status = f"{state}.{field(slot.dtype)}[{self.state.places[slot]}]"
+        return (
+            " | ".join(f"(w->notes[1] >> {r} & {status}[{r}] != 0)" for r in range(ABREAST)) if self.abreast else status
+        )
+
+    @property
+    def can_go_abreast(self) -> bool:
+        stored = self._fusion.stored
+        return not any(a.op in routines.NAMES or (a.op == "product" and a.detail.dots) for a in stored)
 
     def _calls(self, arrays: Sequence[Array]) -> str:
         return " ".join(f"{name}(c, w);" for name in self._parts(arrays))
@@ -148,22 +176,23 @@ class Source:
         return [(array, 0), *((operand.base, operand.access.offset) for operand in array.operands)]
 
     def _statements(self, array: Array) -> list[str]:
+        if array.op == "product" and self.abreast:
+            named = zip("oab", self._pointers(array), strict=True)
+            head = ", ".join(parameter(name, part, True) for name, (part, _) in named)
+            return [self._call(f"({head}) {{\n{products.body_abreast(array)}\n}}", self._pointers(array))]
         if array.op == "product":
             return [self._call(products.source(array, self._registers), self._pointers(array))]
         if array.op in routines.NAMES:
             return [self._call(routines.source(array), self._pointers(array))]
         statements = []
         for loop in loops(array):
-            code = LoopCode(loop, self._fusion.reads[array])
+            code = LoopCode(loop, self._fusion.reads[array], self.abreast)
             text = "\n".join(code.lines)
             pointers = {"o": code.output} | {f"p{i}": pointer for i, pointer in enumerate(code.inputs)}
             if math.prod(loop.shape) == 1:  # A call would cost more than the arithmetic.
                 statements.append(self._inline(text, pointers))
                 continue
-            parameters = (
-                f"{'const ' * (name != 'o')}{C_TYPES[part.dtype]} *restrict {name}"
-                for name, (part, _) in pointers.items()
-            )
+            parameters = (parameter(name, part, self.abreast) for name, (part, _) in pointers.items())
             statements.append(self._call(f"({', '.join(parameters)}) {{\n{text}\n}}", pointers.values()))
         return statements
 
