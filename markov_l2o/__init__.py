@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import algorithms, bounds, claims, guides, objectives, penalties, plot, problems, stop
+    from . import algorithms, bounds, claims, constraints, guides, objectives, penalties, plot, problems, stop
     from .api.certify import certify
     from .api.learn import learn
     from .api.load import load
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from .solver import Solver
 
 _HOMES = {
-    "": "algorithms bounds claims guides objectives penalties plot problems stop",
+    "": "algorithms bounds claims constraints guides objectives penalties plot problems stop",
     ".interface.algorithm": "Algorithm Examples Fixed module_prior",
     ".api.certify": "certify",
     ".api.learn": "learn",
@@ -57,8 +57,8 @@ _HOMES = {
 
 __all__ = [
     "ELBO", "Algorithm", "Certificate", "Claim", "Deploy", "Examples", "Fixed", "Oracle", "Problem", "Rows", "Runs",
-    "SlowPathWarning", "Solution", "Solver", "algorithms", "bounds", "certify", "claims", "event", "events",
-    "functional", "functionals", "guides", "learn", "least_squares", "load", "model", "module_prior", "objectives",
+    "SlowPathWarning", "Solution", "Solver", "algorithms", "bounds", "certify", "claims", "constraints", "event",
+    "events", "functional", "functionals", "guides", "learn", "least_squares", "load", "model", "module_prior", "objectives",
     "penalties", "plot", "problems", "sample", "solve", "stop",
 ]  # fmt: skip
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,9 +12,11 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from .certificates.certificate import Certificate, Claim, outwards, percent
 from .interface.oracle import Oracle
 from .interface.problem import Problem
+from .problems.fitting import Curves
 from .process import functionals
 from .process.events import Event
 from .process.runs import Runs
+from .solution import Solution
 from .solver import Solver
 from .utils import trees
 from .utils.precision import Promote
@@ -71,7 +73,8 @@ def _bands(
         end = int(np.quantile(part.steps, 0.95, method="inverted_cdf"))
         low, median, high = bands[:, : end + 1]
         finite = bands[np.isfinite(bands)]
-        failures = f" ({part.failed.double().mean():.1%} fail)" if part.failed.any() else ""
+        failed = part.failed & ~part.finished
+        failures = f" ({failed.double().mean():.1%} fail)" if failed.any() else ""
         (line,) = ax.plot(median, label=_plain(name) + failures)
         ax.fill_between(
             range(end + 1), low, np.minimum(high, finite.max(initial=0)), color=line.get_color(), alpha=0.2, lw=0
@@ -91,31 +94,38 @@ def _bands(
     return ax
 
 
-def _histogram(ax: Axes, runs: Runs, values: Any, bins: Any, claim: Claim | None, label: str) -> Axes:
-    ax.hist(values[~runs.failed], bins=bins, color="C0", label="solved" if runs.setting.stops else "finished")
-    if runs.failed.any():  # They all sit at the worst value, which would squeeze the others out of sight.
-        text = f"{int(runs.timed_out.sum())} timed out, {int(runs.diverged.sum())} diverged"
-        width = bins[1] - bins[0]
-        ax.bar(
-            bins[-1] + width, int(runs.failed.sum()), width, color=_FAILED, label=f"{text} (count as {values.max():g})"
-        )
+def _histogram(ax: Axes, runs: Runs, failed: Any, values: Any, bins: Any, claim: Claim | None, label: str) -> Axes:
+    label_of_good = "finished" if runs.setting.proves or not runs.setting.stops else "solved"
+    ax.hist(values[~failed], bins=bins, color="C0", label=label_of_good)
+    ticks = [t for t in MaxNLocator(5, integer=bins[-1] > 2).tick_values(bins[0], bins[-1]) if bins[0] <= t <= bins[-1]]
+    names = [f"{tick:g}" for tick in ticks]
+    if (
+        failed.any()
+    ):  # They all sit at the worst value, which would squeeze the others out of sight. So the axis breaks.
+        span, causes = bins[-1] - bins[0], ("timed_out", "diverged", "infeasible", "unbounded")
+        counts = {cause.replace("_", " "): int((getattr(runs, cause) & failed).sum()) for cause in causes}
+        text = ", ".join(f"{count} {cause}" for cause, count in counts.items() if count)
+        ax.bar(place := bins[-1] + 0.14 * span, int(failed.sum()), 0.04 * span, color=_FAILED, label=text)
+        ax.axvline(bins[-1] + 0.06 * span, color="0.6", linestyle=":", linewidth=1)
+        ticks, names = [*ticks, place], [*names, f"{values[failed].max():g}"]
     ax.axvline(float(values.mean()), color="C1", label=f"mean {values.mean():.4g}")
     if claim is not None:
         ax.axvline(
             claim.bound, color=_BOUND, linestyle="--", label=f"certified mean ≤ {outwards(claim.bound, upper=True)}"
         )
-    ax.xaxis.set_major_locator(MaxNLocator(6, integer=bins[-1] > 2))
+    ax.set_xticks(ticks, names)
     ax.set(xlabel=label, ylabel="runs", ylim=(0, 1.4 * ax.get_ylim()[1]))  # Room for the legend.
     ax.legend(fontsize="small")
     return ax
 
 
 def stopping_time(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | None = None) -> Axes:
-    """A histogram of the stopping time, with its certified mean. Failed runs stand in a bar at the right."""
+    """A histogram of the stopping time, with its certified mean. Failed runs stand beyond a break in the axis."""
     times, claim = runs.stopping_time, _claim(certificate, "stopping_time")
-    most = max([*times[~runs.failed].tolist(), float(times.mean()), claim.bound if claim else 1])
+    failed = runs.failed & ~runs.finished
+    most = max([*times[~failed].tolist(), float(times.mean()), claim.bound if claim else 1])
     width = np.ceil((most + 1) / 60)
-    ax = _histogram(_axes(ax), runs, times, np.arange(-0.5, most + width, width), claim, "stopping time")
+    ax = _histogram(_axes(ax), runs, failed, times, np.arange(-0.5, most + width, width), claim, "stopping time")
     return ax
 
 
@@ -124,12 +134,14 @@ def rate(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | None 
     rates = functionals.rate(runs)
     low, high = float(rates.min()), max(float(rates.max()), 1e-3)
     bins = np.linspace(max(low - 0.02 * high, 0), high, 50)
-    return _histogram(_axes(ax), runs, rates, bins, _claim(certificate, "rate"), f"rate of the {runs.setting.gap}")
+    return _histogram(
+        _axes(ax), runs, runs.failed, rates, bins, _claim(certificate, "rate"), f"rate of the {runs.setting.gap}"
+    )
 
 
 def budget(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | None = None) -> Axes:
     """The share of problems solved within each budget, with the certified band and quantiles, if any."""
-    ax, times = _axes(ax), np.sort(runs.steps[runs.solved].numpy())
+    ax, times = _axes(ax), np.sort(runs.steps[runs.finished].numpy())
     end = max(int(runs.steps.max()), 1)
     shares = np.arange(len(times) + 1) / len(runs)
     ax.step([0, *times, end], [*shares, shares[-1]], where="post", label="sampled")
@@ -151,7 +163,12 @@ def budget(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | Non
                 "o",
                 label=f"certified: {percent(claim.details['p'])} in {claim.bound:g}",
             )
-    ax.set(xlabel="steps allowed", ylabel="problems solved", ylim=(0, 1.03), xlim=(0, None))
+    ax.set(
+        xlabel="steps allowed",
+        ylabel=f"problems {'finished' if runs.setting.proves else 'solved'}",
+        ylim=(0, 1.03),
+        xlim=(0, None),
+    )
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.legend(fontsize="small", loc="lower right")
     return ax
@@ -214,6 +231,32 @@ def trajectories(problem: Problem, runs: Runs, *, most: int = 12, ax: Axes | Non
     ax.plot(*paths[0][0], "o", color=_BOUND)
     ax.set(xlabel="x₁", ylabel="x₂", xlim=grid[0][[0, -1]].tolist(), ylim=grid[1][[0, -1]].tolist())
     return ax
+
+
+def fits(problem: Problem, theta: Any, solution: Solution, chosen: Sequence[Any], *, figure: Any = None) -> Any:
+    """For each `chosen` index into the curves `theta` of a `curve_fit`: the points, the fit and the residuals."""
+    if not isinstance(curves := problem.prepare, Curves):
+        raise ValueError("plot.fits needs a problem from ml.problems.curve_fit")
+    rows, axes = problem.conform(theta, problem.examples[0])
+    figure = _pyplot().figure(figsize=(3.5 * len(chosen), 4), layout="constrained") if figure is None else figure
+    grid = figure.subplots(2, len(chosen), sharex="col", squeeze=False, height_ratios=[2, 1])
+    for index, (top, bottom) in zip(chosen, grid.T, strict=True):
+        one = trees.take(rows, int(np.arange(np.prod(axes, dtype=int)).reshape(axes)[index]))
+        x, p = curves.shared.get("x", one.get("x")), trees.take(solution.x, index)
+        y = torch.complex(one["y"], one["y_imaginary"]) if curves.is_complex else one["y"]
+        is_axis = isinstance(x, torch.Tensor) and x.shape == y.shape
+        places = x if is_axis else torch.arange(len(y))
+        with Promote(problem.dtype):
+            fitted, order = curves.model(x, p), places.argsort()
+        for part in (torch.real, torch.imag)[: 1 + curves.is_complex]:
+            (points,) = top.plot(places, part(y), "o", markersize=3)
+            top.plot(places[order], part(fitted)[order], color=points.get_color(), linewidth=1)
+            bottom.plot(places, part(y - fitted), "o", markersize=3)
+        bottom.axhline(0, color=_BOUND, linewidth=0.8)
+        top.set(title=f"curve {index}: {np.asarray(solution.status)[index]}")
+        bottom.set(xlabel="x" if is_axis else "point")
+    grid[0, 0].set(ylabel="data and fit"), grid[1, 0].set(ylabel="residual")
+    return figure
 
 
 def summary(

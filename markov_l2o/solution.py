@@ -55,6 +55,31 @@ class Solution:
         """Whether the run met NaN or infinity, or raised. So does a curve with fewer points than parameters."""
         return self.codes == Status.DIVERGED
 
+    @property
+    def infeasible(self) -> Tensor:
+        """Whether it was proved that no point meets the constraints."""
+        return self.codes == Status.INFEASIBLE
+
+    @property
+    def unbounded(self) -> Tensor:
+        """Whether it was proved that the loss falls without end."""
+        return self.codes == Status.UNBOUNDED
+
+    @property
+    def dual(self) -> Tensor:
+        """The multiplier of each row of the constraints: positive at an upper limit, and ∇f + Aᵀ·dual = 0."""
+        return self._extra("dual", "constraints")
+
+    @property
+    def infeasibility(self) -> Tensor:
+        """Where `infeasible`: weights v on the rows with Aᵀv = 0 and Σ v·limit < 0, unless one row's limits cross."""
+        return self._extra("infeasibility", "constraints")
+
+    @property
+    def ray(self) -> Tensor:
+        """Where `unbounded`: a flat direction from x in which the loss falls, and which no constraint ends."""
+        return self._extra("ray", "constraints, and an algorithm that looks for one")
+
     def _extra(self, name: str, needs: str) -> Tensor:
         if name not in self.extras:
             raise AttributeError(f"this solution has no {name}; that needs {needs}")

@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from .engine.single import Single
 from .engine.stats import LAST_ONLY, Status
 from .interface import instances
 from .interface.instances import Theta
-from .interface.problem import MAX_STEPS, Problem
+from .interface.problem import AUXILIARY, MAX_STEPS, Problem
 from .process.runs import Runs, run
 from .solution import Solution
 from .utils import trees
@@ -84,7 +85,8 @@ class Solving:
         extras = {name: runs.stats[name] for name in LAST_ONLY if name in runs.stats}
         if "covariance" in extras:
             extras["covariance"][~runs.solved] = torch.nan
-        fields = (runs.x, runs.final_loss, runs.steps, runs.stats["status"]), extras
+        x = {key: part for key, part in runs.x.items() if key != AUXILIARY} if isinstance(runs.x, dict) else runs.x
+        fields = (x, runs.final_loss, runs.steps, runs.stats["status"]), extras
         results, extras = trees.apply(lambda leaf: leaf.reshape((*axes, *leaf.shape[1:])), fields)
         return Solution(
             results[0], results[1], results[2], results[3], warning, runs.error, caveat, extras, self.problem.shapes
@@ -105,7 +107,9 @@ class Solving:
 def _flat_starts(problem: Problem, start: Any) -> tuple[Tensor, tuple[int, ...]]:
     """A row for each given point, and the axes that counted them."""
     shapes = problem.shapes if isinstance(problem.shapes, dict) else {"start": problem.shapes}
-    example = {key: torch.empty(shape, dtype=problem.dtype) for key, shape in shapes.items()}
+    example = {key: torch.zeros(shape, dtype=problem.dtype) for key, shape in shapes.items()}
+    if AUXILIARY in example and isinstance(start, Mapping):
+        start = {AUXILIARY: example[AUXILIARY], **start}
     parts, axes = instances.conform(start if isinstance(problem.shapes, dict) else {"start": start}, example, "start")
     return torch.cat([part.reshape(len(part), -1) for part in parts.values()], 1), axes
 

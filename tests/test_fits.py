@@ -53,7 +53,7 @@ def test_parameters_and_covariance_are_scipys(options):
 
 def test_poisson_counts_get_the_maximum_likelihood_and_fishers_errors():
     counts = np.random.default_rng(1).poisson(20 * np.exp(-T) + 0.7, (2, 30))
-    solution = ml.solve(curve_fit(decay, T, counts, [10, 2, 1], bounds=(1e-6, np.inf), loss="poisson"))
+    solution = ml.solve(curve_fit(decay, T, counts, [10, 2, 1], loss="poisson"))
 
     def cost(p):
         return np.sum((mean := p[0] * np.exp(-p[1] * T) + p[2]) - counts[0] * np.log(mean))
@@ -77,7 +77,9 @@ def test_poisson_counts_get_the_maximum_likelihood_and_fishers_errors():
 def test_complex_curves_are_fitted_in_c(function):
     w = torch.linspace(0, np.pi, 9).double()
     y = function(w, torch.tensor([0.8]).double()).numpy()
-    assert ml.solve(curve_fit(function, w, y, [1.0]), {"y": y}, engine="native").x == pytest.approx(0.8, abs=1e-9)
+    assert ml.solve(curve_fit(function, w, y, [1.0]), {"y": y}, engine="native").x.item() == pytest.approx(
+        0.8, abs=1e-9
+    )
 
 
 def test_gaps_lengths_and_own_abscissas():

@@ -7,7 +7,7 @@ import markov_l2o as ml
 ROOT = Path(ml.__file__).parent
 LAYERS = [
     "bounds utils",
-    "interface penalties stop",
+    "interface constraints penalties stop",
     "engine",
     "process",
     "certificates claims",

@@ -71,7 +71,7 @@ def _cart(steps):
     return integrate, integrate @ integrate
 
 
-def control():
+def steering():
     """Steering a point mass in the plane to a goal, past a soft obstacle."""
     velocity, position = _cart(30)
 
@@ -82,7 +82,7 @@ def control():
         return arrival + obstacle + 0.05 * u.square().sum()
 
     return problem(
-        "control",
+        "steering",
         lambda: {"goal": 3 + normal("goal", 2), "obstacle": 1 + normal("obstacle", 2) / 2},
         loss,
         torch.zeros(30, 2),
@@ -261,6 +261,6 @@ def localisation():
     return problem("localisation", theta, lambda x, theta: (ranges(x) - theta["ranges"]).square().sum(), torch.zeros(4))
 
 
-ALL = [ridge, logistic, sparse_logistic, control, bounded_control, peaks, poisson_deconvolution, robust_group_lasso]
+ALL = [ridge, logistic, sparse_logistic, steering, bounded_control, peaks, poisson_deconvolution, robust_group_lasso]
 ALL += [phase_retrieval, random_least_squares, huber_tracking, unmixing, inverse_kinematics]
 HELD_OUT = [optimal_transport, membrane, localisation]

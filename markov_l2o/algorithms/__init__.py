@@ -1,10 +1,13 @@
 """Classical and learned algorithms, written on the public interface as a user would."""
 
 from .bases import Cosine, Dense, Diagonal
+from .classical.admm import ADMM
 from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
 from .classical.levenberg_marquardt import LevenbergMarquardt
 from .classical.second_order import LBFGS, ConjugateGradients, DouglasRachford
 from .classical.stochastic import SGD, Adam, PolyakSGD
+from .learned.active_set import ActiveSet
+from .learned.interior_point import InteriorPoint
 from .learned.levenberg_marquardt import LearnedLevenbergMarquardt
 from .learned.message_passing import MessagePassing
 from .learned.neural import CoordinatewiseNetwork
@@ -17,10 +20,12 @@ from .learned.start import LearnedStart
 from .safeguard import Safeguard
 
 __all__ = [
+    "ADMM",
     "FISTA",
     "ISTA",
     "LBFGS",
     "SGD",
+    "ActiveSet",
     "Adam",
     "AveragedPolyak",
     "ConjugateGradients",
@@ -31,6 +36,7 @@ __all__ = [
     "DouglasRachford",
     "GradientDescent",
     "HeavyBall",
+    "InteriorPoint",
     "LearnedLevenbergMarquardt",
     "LearnedStart",
     "LevenbergMarquardt",

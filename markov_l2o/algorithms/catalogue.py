@@ -13,10 +13,13 @@ from ..utils.isolation import seeded
 from ..utils.precision import Promote
 from .bases import Basis, Cosine, Dense, Diagonal
 from .classical import levenberg_marquardt
+from .classical.admm import ADMM
 from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
 from .classical.levenberg_marquardt import LevenbergMarquardt
 from .classical.second_order import LBFGS, ConjugateGradients, DouglasRachford
 from .classical.stochastic import SGD, Adam, PolyakSGD
+from .learned.active_set import ActiveSet, reduction
+from .learned.interior_point import InteriorPoint
 from .learned.levenberg_marquardt import LearnedLevenbergMarquardt
 from .learned.message_passing import MessagePassing
 from .learned.neural import CoordinatewiseNetwork
@@ -38,6 +41,7 @@ CLASSICAL: dict[str, Callable[[], Algorithm]] = {
     "conjugate-gradients": ConjugateGradients,
     "douglas-rachford": DouglasRachford,
     "levenberg-marquardt": LevenbergMarquardt,
+    "admm": ADMM,
     "sgd": SGD,
     "polyak-sgd": PolyakSGD,
     "adam": Adam,
@@ -48,6 +52,8 @@ LEARNED: dict[str, Callable[[], Algorithm]] = {
     "proximal-splitting": ProximalSplitting,
     "proximal-newton": ProximalNewton,
     "learned-levenberg-marquardt": LearnedLevenbergMarquardt,
+    "active-set": ActiveSet,
+    "interior-point": InteriorPoint,
     "averaged-polyak": AveragedPolyak,
     "preconditioned-gradient-descent": PreconditionedGradientDescent,
     "coordinatewise-network": CoordinatewiseNetwork,
@@ -56,6 +62,7 @@ LEARNED: dict[str, Callable[[], Algorithm]] = {
 }
 
 _MEMORIES, _SWEEPS = (4, 8, 16, 64), (1, 2, 4, 8, 12, 20, 32)
+_SIZES = 8, 16, 24, 32, 48, 64, 96, 128, 192, 256
 _GUESSES = 16, 128, 1024
 
 _NEWTON_LIMIT, _DENSE_FIRST = 256, 64
@@ -76,6 +83,8 @@ def _is_small_fit(problem: Problem) -> bool:
 
 def classical_algorithm(problem: Problem) -> Algorithm:
     """What one would use without learning."""
+    if problem.constraints is not None:
+        return ADMM()
     if _is_small_fit(problem):
         return LevenbergMarquardt()
     if problem.penalty is not None:
@@ -85,6 +94,8 @@ def classical_algorithm(problem: Problem) -> Algorithm:
 
 def default_algorithm(problem: Problem, basis: Basis | None = None) -> Algorithm:
     """The learned algorithm for the problem's kind."""
+    if problem.constraints is not None:
+        return InteriorPoint()
     if basis is None and _is_small_fit(problem):
         return LearnedLevenbergMarquardt()
     basis = Diagonal() if basis is None else basis
@@ -96,6 +107,9 @@ def default_algorithm(problem: Problem, basis: Basis | None = None) -> Algorithm
 
 
 def _candidates(problem: Problem, examples: Examples) -> list[Algorithm]:
+    if problem.constraints is not None:
+        with seeded(0):
+            return [ActiveSet(), InteriorPoint()] if reduction(problem, examples) else [InteriorPoint()]
     if _is_small_fit(problem):
         return [LearnedLevenbergMarquardt()]
     with seeded(0):
@@ -130,7 +144,7 @@ def _with_own_matrix(problem: Problem, algorithm: Algorithm, examples: Examples)
 
 
 def _with_start(problem: Problem, algorithm: Algorithm, examples: Examples) -> list[Algorithm]:
-    if isinstance(algorithm, LearnedStart):
+    if isinstance(algorithm, LearnedStart) or problem.constraints is not None:
         return []
     counts = [0] if regression(problem, examples) else []
     counts += _GUESSES if examples.has_several_minima and _takes_batches(problem) else ()
@@ -154,5 +168,6 @@ def default_menu(problem: Problem) -> Menu:
         partial(_neighbours, "network", (False, True)),
         partial(_neighbours, "memory", _MEMORIES),
         partial(_neighbours, "sweeps", _SWEEPS),
+        partial(_neighbours, "size", _SIZES),
     ]
     return Menu(classical_algorithm(problem), partial(_candidates, problem), variations)

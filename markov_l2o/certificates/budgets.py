@@ -50,7 +50,7 @@ def _quantile(values: Array, p: float, evidence: Evidence, parts: int = 1) -> fl
 
 
 def _steps(runs: Runs) -> Tensor:
-    return torch.where(runs.solved, runs.stopping_time, math.inf)[None]
+    return torch.where(runs.finished, runs.stopping_time, math.inf)[None]
 
 
 def _seen(values: Array, p: float) -> float:
@@ -58,7 +58,7 @@ def _seen(values: Array, p: float) -> float:
 
 
 def _budget_claim(times: Array, p: float, bound: float, setting: Setting, evidence: Evidence) -> Claim:
-    statement = f"At least {100 * p:.10g}% of problems are solved within {bound:.0f} steps."
+    statement = f"At least {100 * p:.10g}% of problems are {setting.outcome} within {bound:.0f} steps."
     if bound == math.inf:
         statement = f"No budget up to {setting.t_max} steps is certified to solve {100 * p:.10g}% of problems."
     seen, name = _seen(times, p), evidence.method.bound_name(None, True)
@@ -166,7 +166,10 @@ class Band(Question):
         shares = [math.nextafter(1 - evidence.upper(times > t, None, True, parts), 0) for t in steps]
         shown = sorted({min(bisect.bisect_left(shares, level), len(steps) - 1) for level in (0.5, 0.9, 1.0)})
         examples = ", ".join(f"{percent(shares[i])} within {steps[i]}" for i in shown)
-        statement = f"For all budgets at once, the share solved is at least that of a band, such as {examples} steps."
+        statement = (
+            f"For all budgets at once, the share that is {setting.outcome} is at least that of a band, "
+            f"such as {examples} steps."
+        )
         solved, name = evidence.mean(np.isfinite(times)), evidence.method.bound_name(None, True)
         details = {"steps": steps, "shares": shares}
         return Claim(shares[-1], solved, evidence.delta, name, statement, f"{percent(solved)} solved", details)

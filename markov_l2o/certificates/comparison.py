@@ -50,7 +50,7 @@ class SpeedUp(Question):
 
     def measure(self, runs: Runs, seed: int) -> Tensor:
         theirs = self._baseline_runs(runs, seed)
-        ours = torch.where(runs.failed, runs.setting.most_calls, oracle_calls(runs))
+        ours = torch.where(runs.failed & ~runs.finished, runs.setting.most_calls, oracle_calls(runs))
         return torch.stack([ours, oracle_calls(theirs).nan_to_num(0)])
 
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:

@@ -44,6 +44,8 @@ NAMED: dict[str, Question] = {
         Band(),
         Budget(),
         Quality(),
+        Share(events.infeasible),
+        Share(events.unbounded),
     )
 }
 DEFAULT = ("stopping_time", "solved", "rate", "convergence_conditions", "budget")
@@ -69,12 +71,19 @@ def as_objective(claim: Askable) -> Average:
     return question
 
 
+def _default(problem: Problem) -> Sequence[str]:
+    """The rate and the convergence conditions follow the loss, which a primal-dual run need not lower."""
+    if not problem.is_primal_dual:
+        return DEFAULT
+    return "stopping_time", "solved", *["infeasible"] * (problem.constraints is not None), "budget"
+
+
 def as_questions(claims: Claims, problem: Problem, method: Method) -> dict[str, Question]:
     """Beside other claims, a budget is left out for an average over α, and where there is no stopping rule."""
     if isinstance(claims, Mapping):
         named = [(name, as_question(claim)) for name, claim in claims.items()]
     else:
-        listed = DEFAULT if claims is None else [claims] if isinstance(claims, Askable) else claims
+        listed = _default(problem) if claims is None else [claims] if isinstance(claims, Askable) else claims
         named = [(question.name, question) for question in map(as_question, listed)]
     if not named or len(dict(named)) < len(named):
         raise ValueError("claims must not be empty or share a name; a dict gives each its own")
@@ -149,7 +158,7 @@ class Certification:
         values = {name: question.measure(runs, block.seed).numpy() for name, question in self.questions.items()}
         least = float(torch.where(runs.diverged, math.inf, runs.stats["residual"].nan_to_num(math.inf)).min())
         return block.n, Measurements(
-            values, functionals.stopping_time.scaled(runs).numpy(), int(runs.solved.sum()), least, runs.error
+            values, functionals.stopping_time.scaled(runs).numpy(), int(runs.finished.sum()), least, runs.error
         )
 
     def certificate(self, found: Measurements, kernel: Kernel, method: Method, data: Split, seed: int) -> Certificate:

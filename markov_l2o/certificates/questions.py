@@ -128,7 +128,7 @@ class Average(Question):
 
 _MEANS = {
     "stopping_time": "A problem takes at most {bound} steps on average. This is the mean of min(τ, {s.t_max}): a run "
-    "that is not solved counts as {s.t_max} steps, and single problems can take longer than the average.",
+    "that is not {s.outcome} counts as {s.t_max} steps, and single problems can take longer than the average.",
     "rate": "On average over problems, each step multiplies the {s.gap} by at most {bound}. A failed run counts as 1.",
     "oracle_calls": "A problem takes at most {bound} oracle calls on average, counting at most {high:g} for one "
     "run, and that many for a failed run.",
@@ -217,8 +217,13 @@ class Share(Average):
         return self.event.scaled(runs)[None]
 
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+        words = {
+            events.solved: "are solved",
+            events.infeasible: "are proved infeasible",
+            events.unbounded: "are proved unbounded",
+        }
         does = (
-            f"are solved within {setting.t_max} steps" if self.event == events.solved else f"give a run in {self.name}"
+            f"{words[self.event]} within {setting.t_max} steps" if self.event in words else f"give a run in {self.name}"
         )
         return share_claim(values[0], self.theorem, evidence, does)
 

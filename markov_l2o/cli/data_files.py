@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ..interface.problem import Problem
 from ..solution import Solution
@@ -58,7 +59,7 @@ def read(path: Path, problem: Problem, ids: Collection[str] = ()) -> tuple[dict[
         path,
         {key: value.shape for key, value in example.items()},
         ids,
-        x.tolist() if getattr(x, "ndim", 0) == 1 else None,
+        x.tolist() if isinstance(x, Tensor) and x.dim() == 1 else None,
     )
 
 

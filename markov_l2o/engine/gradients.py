@@ -10,6 +10,7 @@ user's own function. A captured graph holds the arithmetic alone, so its gradien
 A disagreement with those differences, at the start or at a solution, is an error.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -114,12 +115,11 @@ def _case(problem: Problem, theta: Theta, start: Tensor) -> Trust:
 
         return capture(function, [start, *theta.values()])
 
-    try:
-        smooth: Smooth | None = partial(_replayed, captured(Oracle.loss), tuple(theta))
+    smooth: Smooth | None = None
+    with contextlib.suppress(Uncapturable):
+        smooth = partial(_replayed, captured(Oracle.loss), tuple(theta))
         if captured(Oracle.gradient).digest() == captured(Oracle.gradient, smooth).digest():
             return Trust()
-    except Uncapturable:
-        smooth = None
     for x in _probes(start):
         try:
             gradients = [Oracle(problem, theta, smooth=function).gradient(x) for function in (None, smooth)]

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..interface.problem import AUXILIARY
 from ..utils import trees
 from ..utils.isolation import plain_torch
 from .job import Job
@@ -52,6 +53,8 @@ class Single:
         self._theta = [(key, self._start.theta[key]) for key in kernel.keys_read or example.theta]
         self._point = trees.apply(Tensor.numpy, self._problem.unflatten(torch.from_numpy(self._start.x)))
         self._x = trees.apply(Tensor.numpy, self._problem.unflatten(stats["x"][0]))
+        if isinstance(self._x, dict):
+            self._x.pop(AUXILIARY, None)
         self._loss, self._steps, self._status = (stats[name][0].numpy() for name in ("loss", "steps", "status"))
         self._extras = {name: stats[name][0].numpy() for name in extras}
         self._accepted = (

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..interface import fits
+from ..interface import constraints, fits
 from ..interface.oracle import Oracle, slack
 from ..interface.penalties import Box
 
@@ -18,19 +18,29 @@ class Status(enum.IntEnum):
     SOLVED = 1
     TIMED_OUT = 2
     DIVERGED = 3
+    INFEASIBLE = 4
+    UNBOUNDED = 5
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")
 
 
-LAST_ONLY = ("covariance", "at_bound")
+OFFERED = ("dual", "infeasibility", "ray")
+"""The fields of a primal-dual state that are checked, and handed to the user."""
+
+LAST_ONLY = ("covariance", "at_bound", *OFFERED)
 """Stats of which only the last value is read, so that an engine need not compute the others."""
 
 _MOST_FOR_COVARIANCE = 256
 
 
 def _of_a_fit(oracle: Oracle, x: Tensor) -> Stats:
-    if oracle.problem.squares is None or not oracle.problem.differentiable or len(x) > _MOST_FOR_COVARIANCE:
+    if (
+        oracle.problem.squares is None
+        or oracle.problem.constraints
+        or not oracle.problem.differentiable
+        or len(x) > _MOST_FOR_COVARIANCE
+    ):
         return {}
     at_bound, shaped = torch.zeros_like(x, dtype=torch.bool), oracle.problem.shaped(x)
     if isinstance(box := oracle.problem.penalty, Box):
@@ -39,12 +49,38 @@ def _of_a_fit(oracle: Oracle, x: Tensor) -> Stats:
     return {"covariance": fits.covariance(oracle, x), "at_bound": at_bound}
 
 
+def _offered(oracle: Oracle) -> Stats:
+    """What a solution carries of a primal-dual state. A proof is put in the form in which it was checked."""
+    if not oracle.problem.is_primal_dual:
+        return {}
+    offered = {name: getattr(oracle.state, name) for name in OFFERED if hasattr(oracle.state, name)}
+    if oracle.problem.constraints is not None and "infeasibility" in offered:
+        offered["infeasibility"] = constraints.signed(oracle.constraints, offered["infeasibility"])
+    return offered
+
+
+def _proved(oracle: Oracle, x: Tensor, status: Tensor, met: Tensor) -> Tensor:
+    """The status, after checking any proof that the state offers. A row whose limits cross needs none."""
+    system, offered, tolerance = oracle.constraints, _offered(oracle), oracle.problem.rule.tolerance
+    tolerance = tolerance if tolerance > 0 else 0.0
+    if "ray" in offered:
+        is_unbounded = constraints.proves_unbounded(system, oracle.gradient, x, offered["ray"], tolerance)
+        status = torch.where(is_unbounded & ~met, Status.UNBOUNDED.value, status)
+    if "infeasibility" in offered:
+        is_infeasible = constraints.proves_infeasible(system, x, offered["infeasibility"], tolerance)
+        status = torch.where(is_infeasible & ~met, Status.INFEASIBLE.value, status)
+    crosses = (system.lower - system.upper > tolerance) | (system.lower == math.inf) | (system.upper == -math.inf)
+    return torch.where(crosses.any(), Status.INFEASIBLE.value, status)
+
+
 def _observe(oracle: Oracle, x: Tensor, steps: Tensor, horizon: Tensor) -> Stats:
     residual, met = oracle.problem.rule.check(oracle, x)
     loss = oracle.objective(x)
     if oracle.problem.penalty is not None:
         met = met & (loss < math.inf)
     status = torch.where(met, Status.SOLVED.value, (steps >= horizon) * Status.TIMED_OUT.value)
+    if oracle.problem.constraints is not None:
+        status = _proved(oracle, x, status, met)
     finite = (oracle.loss(x) + x.sum()).abs() < math.inf
     status = torch.where(finite, status, Status.DIVERGED.value)
     return {"status": status, "steps": steps, "x": x, "loss": loss, "residual": residual}
@@ -58,7 +94,7 @@ def initial_stats(oracle: Oracle, x: Tensor, horizon: Tensor, detailed: bool) ->
     """The stats at t = 0. Only detailed ones hold the oracle calls and what the events need."""
     stats = _observe(oracle, x, torch.zeros_like(horizon), horizon)
     stats |= {"horizon": horizon, "first_loss": stats["loss"], "first_residual": stats["residual"]}
-    for test in oracle.problem.penalty.requires.values() if oracle.problem.penalty else ():
+    for test in oracle.problem.requirements.values():
         stats["status"] = torch.where(test(oracle.theta), stats["status"], Status.DIVERGED.value)
     optimum = oracle.problem.optimum
     if optimum is not None:
@@ -75,7 +111,7 @@ def initial_stats(oracle: Oracle, x: Tensor, horizon: Tensor, detailed: bool) ->
             "rest": stats["steps"],
             "longest_rest": stats["steps"],
         }
-    return stats if detailed else stats | _of_a_fit(oracle, x)
+    return stats if detailed else stats | _of_a_fit(oracle, x) | _offered(oracle)
 
 
 def updated_stats(stats: Stats, oracle: Oracle, x: Tensor) -> Stats:
@@ -95,4 +131,4 @@ def updated_stats(stats: Stats, oracle: Oracle, x: Tensor) -> Stats:
             "rest": rest,
             "longest_rest": torch.maximum(stats["longest_rest"], rest),
         }
-    return stats | new | (_of_a_fit(oracle, x) if "covariance" in stats else {})
+    return stats | new | ({} if "calls" in stats else _of_a_fit(oracle, x) | _offered(oracle))

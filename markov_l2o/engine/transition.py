@@ -88,7 +88,7 @@ class Transition:
         x = torch.where(warm, x, self.problem.initial_point(theta))
         state = self._checked(self.algorithm.init(self.shared | alpha, self._counting(oracle), x), "init")
         memory = self._remember(oracle, state)
-        stats = initial_stats(oracle.observer(), state.x, horizon, self.detailed)
+        stats = initial_stats(oracle.observer(state), state.x, horizon, self.detailed)
         return Carry(stats, state, memory, theta, alpha), oracle
 
     def advance(self, carry: Carry, eta: Any) -> tuple[Carry, Oracle]:
@@ -106,7 +106,7 @@ class Transition:
                 f"init made the state {_form(carry.state)} but step made {_form(state)}; make them agree"
             )
         memory = self._remember(oracle, state)
-        stats = updated_stats(carry.stats, oracle.observer(), state.x)
+        stats = updated_stats(carry.stats, oracle.observer(state), state.x)
         return carry._replace(stats=stats, state=state, memory=memory), oracle
 
     def _counting(self, oracle: Oracle) -> Oracle:

@@ -39,7 +39,7 @@ def smooth_steps(rule: Rule, horizon: int, runs: Runs) -> Tensor:
     spare = (-left * runs.steps / (first - last)).nan_to_num(0, 0, 0).clamp(0, 1)
     left = (left / rule.log_distance(first)).nan_to_num(9, 9, 0).clamp_min(0)
     late = torch.where(runs.diverged, 5 - runs.steps / horizon, torch.where(left < 1, 1 + 2 * left, 4 - 1 / left))
-    return torch.where(runs.solved, runs.steps - spare / 2, horizon * late)
+    return torch.where(runs.finished, runs.steps - runs.solved * spare / 2, horizon * late)
 
 
 class Evaluator:
@@ -134,4 +134,4 @@ def _run_block(kernel: Kernel, objective: Average, keep: tuple[str, ...], job: _
         values, time = values.where(~worse, 1.0), time.where(~worse, 2 * horizon / runs.setting.t_max)
     guidance = time if objective.is_time else values + _TIE_BREAK * torch.where(runs.solved | runs.failed, time, 1.0)
     results = {"values": values, "guidance": guidance, "steps": runs.stopping_time, "taken": runs.steps}
-    return results | {"failed": runs.failed | worse} | ({"x": runs.flat_x} if "x" in keep else {})
+    return results | {"failed": (runs.failed & ~runs.finished) | worse} | ({"x": runs.flat_x} if "x" in keep else {})

@@ -102,7 +102,12 @@ class Pathwise:
     def is_possible(self) -> bool:
         """Whether gradients can flow through a step and fit in time and memory."""
         kernel, problem = self.evaluate.kernel, self.problem
-        if kernel.graphs is None or Lockstep.obstacle(kernel.graphs) or not problem.differentiable:
+        if (
+            kernel.graphs is None
+            or Lockstep.obstacle(kernel.graphs)
+            or not problem.differentiable
+            or problem.constraints
+        ):
             return False
         operations, work = (self._unroll * count for count in kernel.cost)
         if operations > _MOST_OPERATIONS or _LEAST_POOL * work > _MOST_NUMBERS_HELD:

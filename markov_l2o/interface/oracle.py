@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..utils.errors import MistakeError
+from .constraints import System
 from .instances import Theta
 from .problem import Problem
 
@@ -111,6 +112,7 @@ class Oracle:
         "residuals",
         "jacobian",
         "gauss_newton",
+        "hessian",
     )
     """The methods from tensors to tensors. A saved program calls these."""
 
@@ -126,6 +128,8 @@ class Oracle:
         self.problem, self.theta, self.memo = problem, theta, Memo()
         self._vectorised, self._smooth = vectorised, smooth or problem.value
         self._linearised = linearised
+        self.state: Any = None
+        """For a stopping rule, the state whose x it judges."""
         self._charge: Tensor | float | None = 1.0
 
     def loss(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
@@ -142,6 +146,27 @@ class Oracle:
             known["gradient"], value = self._differentiate(self._function(rows), x)
             known.setdefault("loss", value)
         return known["gradient"].clone()
+
+    def hessian(self, x: Tensor) -> Tensor:
+        """∇²f(x), for one call for each unknown. The loss and the gradient cost nothing more."""
+        self._ask("gradient", x, None, len(x))
+        function = self._function(None)
+        if self._vectorised or _is_transformed(x):
+            return torch.func.jacrev(torch.func.grad(function))(x)
+        with torch.enable_grad():
+            leaf = x.detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(function(leaf), leaf, create_graph=True)
+            if not gradient.requires_grad:
+                return x.new_zeros(len(x), len(x))
+            pull = partial(torch.autograd.grad, gradient, leaf, retain_graph=True, materialize_grads=True)
+            return torch.vmap(lambda unit: pull(unit)[0])(torch.eye(len(x), dtype=x.dtype, device=x.device))
+
+    @property
+    def constraints(self) -> System:
+        """The matrix and the limits of lower ≤ A·x ≤ upper. They are free."""
+        if self.problem.constraints is None:
+            raise MistakeError("this algorithm needs a problem with constraints=ml.constraints.linear(...)")
+        return self.problem.constraints.at(self.theta, self.problem.dimension, self.problem.dtype)
 
     def losses(self, points: Tensor) -> Tensor:
         """f at each row of `points`, for one call each."""
@@ -264,9 +289,11 @@ class Oracle:
         """An oracle for a branch that is taken only if `condition` holds, and whose calls count only then."""
         return self._charging(None if self._charge is None else self._charge * condition)
 
-    def observer(self) -> "Oracle":
+    def observer(self, state: Any = None) -> "Oracle":
         """An oracle whose calls are free, for the stopping rule and the events."""
-        return self._charging(None)
+        observer = self._charging(None)
+        observer.state = state
+        return observer
 
     @property
     def _is_certain(self) -> bool:

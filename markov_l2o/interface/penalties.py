@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..utils import trees
+from ..utils.simplex import level
 from .instances import Theta
 
 Setting = float | Tensor | str
@@ -173,3 +174,24 @@ def group(weight: Setting, groups: Tensor | list[int]) -> Penalty:
         return torch.where(at_zero, prox(gradient, x.new_ones(()), theta), shifted)
 
     return Penalty(value, prox, least_subgradient, "group", requires, labels)
+
+
+def simplex(total: float = 1.0) -> Penalty:
+    """The constraint that x is not negative and sums to `total`."""
+    if not 0 < total < math.inf:
+        raise ValueError(f"the total of a simplex must be positive and finite, not {total}")
+
+    def value(x: Tensor, theta: Theta) -> Tensor:
+        inside = (x >= 0).all() & ((x.sum() - total).abs() <= torch.finfo(x.dtype).eps ** (2 / 3) * total)
+        return torch.where(inside, x.new_zeros(()), math.inf)
+
+    def prox(x: Tensor, step: Tensor, theta: Theta) -> Tensor:
+        shares = (x.reshape(-1) - x.max()) / total  # Measured from the largest entry, little is lost in rounding.
+        return (total * (shares - level(shares)).clamp_min(0)).reshape(x.shape)
+
+    def subgradient(x: Tensor, gradient: Tensor, theta: Theta) -> Tensor:
+        """Its multiplier for the sum is the best one near a solution, so elsewhere it may not be the shortest."""
+        shifted = gradient - gradient.where(x > 0, 0.0).sum() / (x > 0).to(x.dtype).sum().clamp_min(1)
+        return torch.where(x > 0, shifted, shifted.clamp_max(0))
+
+    return Penalty(value, prox, subgradient, "simplex")

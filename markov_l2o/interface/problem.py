@@ -18,13 +18,17 @@ from ..utils.labels import Labels
 from ..utils.precision import Promote
 from ..utils.reach import Reach
 from . import instances
+from .constraints import Linear
 from .instances import Theta, Watched
 from .least_squares import LeastSquares
 from .penalties import Box, Penalty
 from .rows import Rows
-from .stop import Rule, fit_within, when
+from .stop import Rule, fit_within, kkt_below, when
 
 MAX_STEPS = 10_000_000
+
+AUXILIARY = "(auxiliary)"
+"""The entry of a start that holds what a reformulation has added. Solutions leave it out."""
 
 Shapes = torch.Size | dict[str, torch.Size]
 
@@ -43,7 +47,10 @@ class Problem:
 
     theta: a Pyro program that returns a dict of tensors, or your own instances along the first axis of each entry.
     start: a tensor, a dict of tensors, an `nn.Module` (for its parameters) or a function of θ that returns one.
-    stop: a rule from `ml.stop`, or a function of (x, θ) that returns True or False. Fits have a default.
+    stop: a rule from `ml.stop`, or a function of (x, θ) or of (x, θ, state) that returns True or False.
+        Fits and problems with constraints have a default.
+    constraints: from `ml.constraints.linear`. They go with the rule `ml.stop.kkt_below`, which is then the default.
+    requires: maps what must be true of θ, in words, to a test of it. An instance that fails one is refused.
     rows: declares the loss an average over rows, which gives the oracle mini-batches.
     optimum, smoothness: the least loss and the gradient's Lipschitz constant, if known; numbers or functions of θ.
     name, description: what certificates call this class.
@@ -59,6 +66,8 @@ class Problem:
     stop: Rule | Callable[[Any, Theta], Any] = None  # type: ignore[assignment]
     t_max: int
     penalty: Penalty | None = None
+    constraints: Linear | None = None
+    requires: Mapping[str, Callable[[Theta], Tensor]] = field(default_factory=dict)
     rows: Rows | None = None
     optimum: float | Callable[[Theta], Tensor] | None = None
     smoothness: float | Callable[[Theta], Tensor] | None = None
@@ -72,6 +81,8 @@ class Problem:
     @plain_torch()
     def __post_init__(self) -> None:
         object.__setattr__(self, "t_max", whole_number("t_max", self.t_max, 1, MAX_STEPS))
+        if self.constraints is not None:
+            self._settle_constraints()
         if self.stop is None and self.squares is not None:
             object.__setattr__(self, "stop", fit_within())
         if not isinstance(self.stop, Rule) and not callable(self.stop):
@@ -97,6 +108,18 @@ class Problem:
         if not callable(self.theta):
             self.check(self.theta)
 
+    def _settle_constraints(self) -> None:
+        if not isinstance(self.constraints, Linear):
+            raise ValueError("constraints must come from ml.constraints.linear(A, lower, upper)")
+        if self.penalty is not None:
+            raise ValueError(
+                "a problem has a penalty or constraints, not both; write bounds as rows of the constraints"
+            )
+        if self.stop is None:
+            object.__setattr__(self, "stop", kkt_below(1e-5))
+        if isinstance(self.stop, Rule) and not (self.stop.sees_state or self.stop.is_never):
+            raise ValueError(f"the rule {self.stop} ignores the constraints; use ml.stop.kkt_below")
+
     def _prepared(self, data: Any) -> Any:
         return data if self.prepare is None or not hasattr(data, "items") else self.prepare(data)
 
@@ -110,6 +133,7 @@ class Problem:
         calls = [self._start, lambda theta: self.loss(self._start(theta), theta), self.optimum, self.smoothness]
         calls += [lambda theta: self.stop(self._start(theta), theta)] if callable(self.stop) else []  # type: ignore[operator]
         calls += [lambda theta: self.penalty.value(self.initial_point(theta), theta)] if self.penalty else []  # type: ignore[union-attr]
+        calls += [lambda theta: self.constraints.at(theta, self.dimension, self.dtype)] if self.constraints else []  # type: ignore[union-attr]
         for call in filter(callable, calls):
             with contextlib.suppress(Exception), seeded(0), Promote(self.dtype):  # The dry run reports any failure.
                 call(theta)
@@ -198,11 +222,29 @@ class Problem:
     @property
     def functions(self) -> tuple[Any, ...]:
         """All that a run calls, which is everything but the source of θ."""
-        return self.loss, self.start, self.stop, self.penalty, self.optimum, self.smoothness
+        return (
+            self.loss,
+            self.start,
+            self.stop,
+            self.penalty,
+            self.constraints,
+            self.requires,
+            self.optimum,
+            self.smoothness,
+        )
+
+    @property
+    def requirements(self) -> dict[str, Callable[[Theta], Tensor]]:
+        return {**self.requires, **(self.penalty.requires if self.penalty else {})}
+
+    @property
+    def is_primal_dual(self) -> bool:
+        """Whether the stopping rule judges more than x. The loss then need not fall, so the events mean little."""
+        return self.constraints is not None or (self.rule.sees_state and not isinstance(self.stop, Rule))
 
     def check(self, theta: Theta) -> None:
-        """Raise unless every instance of a batch has the weights and limits that the penalty requires."""
-        for words, test in self.penalty.requires.items() if self.penalty else ():
+        """Raise unless every instance of a batch has what the problem and its penalty require."""
+        for words, test in self.requirements.items():
             with blaming(f"the penalty, at θ with the keys {list(theta)},"):
                 failing = (~torch.vmap(test)(theta)).nonzero()
             if len(failing):

@@ -1,5 +1,6 @@
 """Stopping rules. The stopping time τ is the first t at which x_t meets the rule."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,8 +9,10 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from ..utils import trees
 from ..utils.errors import MistakeError
 from . import fits
+from .constraints import System, kkt_residual
 from .instances import Theta
 from .penalties import Box
 
@@ -19,11 +22,15 @@ class Observer(Protocol):
 
     problem: Any
     theta: Theta
+    state: Any
 
+    @property
+    def constraints(self) -> System: ...
     @property
     def smoothness(self) -> Tensor | float | None: ...
     def objective(self, x: Tensor) -> Tensor: ...
     def gradient(self, x: Tensor) -> Tensor: ...
+    def subgradient(self, x: Tensor) -> Tensor: ...
     def stationarity(self, x: Tensor) -> Tensor: ...
     def prox(self, x: Tensor, step: Tensor | float) -> Tensor: ...
 
@@ -33,7 +40,8 @@ class Rule:
     """Stop when `residual(oracle, x)`, which is called `quantity` in words, falls below `tolerance`.
 
     `stationarity` is about the largest gradient at which the rule is met, if it tells. A rule `is_unit_free` if it
-    asks for a minimum in a way that no change of units affects.
+    asks for a minimum in a way that no change of units affects. One that `sees_state` may read the
+    algorithm's state as `oracle.state`, and must verify what it finds there.
     """
 
     quantity: str
@@ -43,6 +51,7 @@ class Rule:
     uses_gradient: bool = field(default=True, kw_only=True)
     stationarity: float | None = field(default=None, kw_only=True)
     is_unit_free: bool = field(default=False, kw_only=True)
+    sees_state: bool = field(default=False, kw_only=True)
 
     def check(self, oracle: Observer, x: Tensor) -> tuple[Tensor, Tensor]:
         """The residual at x, and whether x meets the rule."""
@@ -70,10 +79,17 @@ class Rule:
 
 @dataclass(frozen=True)
 class _Predicate(Rule):
-    function: Callable[[Any, Theta], Any]
+    function: Callable[..., Any]
 
     def check(self, oracle: Observer, x: Tensor) -> tuple[Tensor, Tensor]:
-        met = torch.as_tensor(self.function(oracle.problem.unflatten(x.clone()), oracle.theta), device=x.device)
+        if self.sees_state and oracle.state is None:  # A trial point has no state yet.
+            return self.residual(oracle, x), torch.zeros_like(x[0], dtype=torch.bool)
+        given = (
+            oracle.problem.unflatten(x.clone()),
+            oracle.theta,
+            *[trees.apply(torch.clone, oracle.state) for _ in range(self.sees_state)],
+        )
+        met = torch.as_tensor(self.function(*given), device=x.device)
         if met.dtype != torch.bool or met.numel() != 1:
             raise MistakeError("the stopping rule must return one True or False, as in `x.norm() < 1e-3`")
         return self.residual(oracle, x), met.reshape(())
@@ -142,12 +158,44 @@ def fit_within(tolerance: float = 1e-4) -> Rule:
     return Rule("Gauss-Newton step in standard errors", residual, tolerance, is_unit_free=True)
 
 
+def kkt_below(tolerance: float) -> Rule:
+    """Stop when the largest primal and dual residuals are below `tolerance`, with no relative term.
+
+    With constraints, the algorithm offers its multipliers y as the field `dual` of its state, and the rule works out
+    both residuals from the problem's own data: ‖Ax − Π(Ax + y)‖∞, which covers feasibility and complementarity, and
+    ‖∇f + Aᵀy‖∞. y is positive at an upper limit. Without constraints it is the largest entry of the shortest
+    subgradient.
+    """
+
+    def residual(oracle: Observer, x: Tensor) -> Tensor:
+        if oracle.problem.constraints is None:
+            return oracle.subgradient(x).abs().max()
+        if oracle.state is None:  # A trial point has no multipliers yet.
+            return x.new_full((), math.inf)
+        if getattr(dual := getattr(oracle.state, "dual", None), "shape", None) != oracle.constraints.lower.shape:
+            raise MistakeError(
+                "with constraints, the state needs a field `dual` with one multiplier for each row; "
+                "use ml.algorithms.ADMM(), or let ml.learn choose"
+            )
+        assert dual is not None
+        return kkt_residual(oracle.constraints, oracle.gradient(x), x, dual)
+
+    return Rule("KKT residual", residual, _positive("tolerance", tolerance), sees_state=True)
+
+
 def never() -> Rule:
     """Run for all `t_max` steps. Reaching `t_max` then does not count against the convergence conditions."""
     return loss_below(-math.inf)
 
 
-def when(function: Callable[[Any, Theta], Any], differentiable: bool) -> Rule:
-    """The rule for a function of (x, θ). Progress is measured by the gradient, or else by the loss."""
+def _takes_three(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 3
+
+
+def when(function: Callable[..., Any], differentiable: bool) -> Rule:
+    """The rule for a function of (x, θ) or (x, θ, state). Progress is measured by the gradient, or else by the loss."""
     measure = gradient_below(1.0) if differentiable else loss_below(0.0)
-    return _Predicate(measure.quantity, measure.residual, math.nan, function, uses_gradient=False)
+    return _Predicate(
+        measure.quantity, measure.residual, math.nan, function, uses_gradient=False, sees_state=_takes_three(function)
+    )

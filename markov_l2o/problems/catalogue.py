@@ -11,6 +11,7 @@ from .curves import diffusion, spots
 from .imaging import deblurring, sparse_coding
 from .linear import lasso, quadratics, rotated_quadratics
 from .networks import network, network_minibatch
+from .quadratic_programs import control, equalities, masses, portfolio
 from .recovery import recovery_error, sparse_recovery
 
 
@@ -40,6 +41,10 @@ CATALOGUE = {
     "sparse-coding": Entry(sparse_coding, 1000, 5000, "sparse codes for 8 × 8 patches", images=True),
     "spots": Entry(spots, 2000, 10_000, "fitting a Gaussian spot on 5 × 5 pixels"),
     "diffusion": Entry(diffusion, 2000, 10_000, "fitting the IVIM model of diffusion MRI"),
+    "masses": Entry(masses, 2000, 10_000, "predictive control of six masses on springs"),
+    "control": Entry(control, 2000, 10_000, "predictive control of a random plant"),
+    "equalities": Entry(equalities, 2000, 10_000, "a quadratic program with 50 equalities"),
+    "portfolio": Entry(portfolio, 2000, 10_000, "a portfolio of 100 assets, on the simplex"),
     "sparse-recovery": Entry(
         sparse_recovery, 2000, 10_000, "a sparse signal from half as many measurements", options=_RECOVERY
     ),

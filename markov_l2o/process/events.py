@@ -25,20 +25,22 @@ RESTS = 30
 class Event:
     """A truth value for each run. `keep` lists what the runs must have kept.
 
-    `needs_descent` tells training that only a run whose loss falls at every step is inside.
+    `needs_descent` tells training that only a run whose loss falls at every step is inside. With
+    `counts_proofs`, a run that proved that there is no solution may be inside.
     """
 
     name: str
     of: Callable[[Runs], Tensor]
     keep: tuple[str, ...] = ()
     needs_descent: bool = False
+    counts_proofs: bool = False
 
     def __call__(self, source: Runs | Trace) -> Tensor:
         return self.of(runs_of(source))
 
     def scaled(self, runs: Runs) -> Tensor:
         """1 for a run that failed or lies outside the event, and 0 for the others."""
-        return (runs.failed | ~self.of(runs)).double()
+        return ((runs.failed & ~(self.counts_proofs & runs.finished)) | ~self.of(runs)).double()
 
     def __and__(self, other: "Event") -> "Event":
         return self._combined(operator.and_, "&", other)
@@ -55,7 +57,8 @@ class Event:
     def _combined(self, join: Callable[[Any, Any], Any], sign: str, other: "Event") -> "Event":
         name = f"({self.name} {sign} {other.name})"
         descends = not join(not self.needs_descent, not other.needs_descent)
-        return Event(name, lambda runs: join(self.of(runs), other.of(runs)), self.keep + other.keep, descends)
+        proofs = self.counts_proofs or other.counts_proofs
+        return Event(name, lambda runs: join(self.of(runs), other.of(runs)), self.keep + other.keep, descends, proofs)
 
 
 def event(*, keep: Sequence[str] = ()) -> Callable[[Callable[[Runs], Any]], Event]:
@@ -94,3 +97,9 @@ def converged(tolerance: float) -> Event:
 
 solved = Event("solved", lambda runs: runs.solved)
 """The run met the stopping rule within t_max steps."""
+
+infeasible = Event("infeasible", lambda runs: runs.infeasible, counts_proofs=True)
+"""The run proved that no point meets the constraints."""
+
+unbounded = Event("unbounded", lambda runs: runs.unbounded, counts_proofs=True)
+"""The run proved that the loss falls without end."""

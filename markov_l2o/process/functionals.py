@@ -37,7 +37,7 @@ class Functional:
     """A number for each run, where smaller is better. `keep` lists what the runs must have kept.
 
     `of_one` is the function of one run that it was made from, if any. `needs_descent` tells training that a run must
-    lower the loss at every step to score well.
+    lower the loss at every step to score well. With `counts_proofs`, a proof that there is no solution is no failure.
     """
 
     name: str
@@ -46,6 +46,7 @@ class Functional:
     keep: tuple[str, ...] = ()
     of_one: Callable[[Runs], Any] | None = None
     needs_descent: bool = False
+    counts_proofs: bool = False
 
     def __call__(self, source: Runs | Trace) -> Tensor:
         return self.of(runs_of(source))
@@ -54,7 +55,9 @@ class Functional:
         """The values mapped onto [0, 1], with failed runs and NaN at the worst end."""
         low, high = self.limits(runs.setting)
         values = (self.of(runs).double() - low) / (high - low)
-        return torch.where(runs.failed | ~values.isfinite(), 1.0, values.clamp(0, 1))
+        return torch.where(
+            (runs.failed & ~(self.counts_proofs & runs.finished)) | ~values.isfinite(), 1.0, values.clamp(0, 1)
+        )
 
 
 def functional(low: float, high: float, *, keep: Sequence[str] = ()) -> Callable[[Callable[[Runs], Any]], Functional]:
@@ -80,13 +83,17 @@ def functional(low: float, high: float, *, keep: Sequence[str] = ()) -> Callable
     return decorate
 
 
-stopping_time = Functional("stopping_time", lambda runs: runs.stopping_time, lambda setting: (0, setting.t_max))
+stopping_time = Functional(
+    "stopping_time", lambda runs: runs.stopping_time, lambda setting: (0, setting.t_max), counts_proofs=True
+)
 """min(τ, t_max)."""
 
 rate = Functional("rate", lambda runs: runs.rate, lambda _: (0, 1))
 """min(1, (gap at τ / gap at 0)^(1/τ)). It is 1 for a failed run, and for one that took no step."""
 
-oracle_calls = Functional("oracle_calls", lambda runs: runs.oracle_calls, lambda s: (0, s.most_calls))
+oracle_calls = Functional(
+    "oracle_calls", lambda runs: runs.oracle_calls, lambda s: (0, s.most_calls), counts_proofs=True
+)
 """The points at which the algorithm asked for the loss or the gradient, those in `init` included."""
 
 

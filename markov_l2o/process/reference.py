@@ -64,7 +64,7 @@ class Reference:
         t_max = self.kernel.problem.t_max
         horizon = t_max if start is None else max(t_max // _SHORTER, min(t_max, _LEAST_STEPS))
         runs = run(self.kernel, Batch(theta, instances.count(theta), seed, start=start, horizon=horizon), ["x"])
-        loss = runs.final_loss.double().where(~runs.diverged, torch.inf)
+        loss = runs.final_loss.double().where(runs.solved if runs.setting.proves else ~runs.diverged, torch.inf)
         loss = loss.nan_to_num(torch.inf, torch.inf, torch.inf)
         return Best(loss, runs.flat_x, runs.stats["first_loss"].double(), runs.steps)
 

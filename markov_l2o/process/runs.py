@@ -20,7 +20,10 @@ CURVES = KEEPABLE[:3]
 
 @dataclass(frozen=True)
 class Setting:
-    """What all runs have in common. `gap` names the quantity whose decay the rate measures."""
+    """What all runs have in common. `gap` names the quantity whose decay the rate measures.
+
+    If a run `proves`, it may end by showing that there is no solution.
+    """
 
     algorithm: str
     t_max: int
@@ -29,12 +32,27 @@ class Setting:
     tolerance: float
     gap: str
     stops: bool
+    proves: bool = False
 
     @classmethod
     def of(cls, kernel: Kernel) -> "Setting":
         problem, rule, label = kernel.problem, kernel.problem.rule, kernel.algorithm.label()
         gap = rule.quantity if problem.optimum is None else "gap to the optimal loss"
-        return cls(label, problem.t_max, kernel.call_limit, rule.quantity, rule.tolerance, gap, not rule.is_never)
+        return cls(
+            label,
+            problem.t_max,
+            kernel.call_limit,
+            rule.quantity,
+            rule.tolerance,
+            gap,
+            not rule.is_never,
+            problem.constraints is not None,
+        )
+
+    @property
+    def outcome(self) -> str:
+        """What has happened to a problem when its run finishes in time."""
+        return "solved, or proved to have no solution," if self.proves else "solved"
 
     @property
     def most_calls(self) -> int:
@@ -88,8 +106,24 @@ class Runs:
         return self.stats["status"] == Status.DIVERGED
 
     @property
+    def infeasible(self) -> Tensor:
+        return self.stats["status"] == Status.INFEASIBLE
+
+    @property
+    def unbounded(self) -> Tensor:
+        return self.stats["status"] == Status.UNBOUNDED
+
+    @property
+    def finished(self) -> Tensor:
+        """Whether the run solved its problem, or proved that there is no solution."""
+        return self.solved | self.infeasible | self.unbounded
+
+    @property
     def failed(self) -> Tensor:
-        """Whether the run scores worst in every claim: it diverged, or missed a stopping rule that it had."""
+        """Whether the run has no answer: it diverged, or missed a stopping rule that it had.
+
+        It then scores worst in every claim, except that a proof counts as finishing in those about time.
+        """
         return ~self.solved if self.setting.stops else self.diverged
 
     @property
@@ -100,7 +134,7 @@ class Runs:
     @property
     def stopping_time(self) -> Tensor:
         """min(τ, t_max), which is t_max for a run that diverged."""
-        return torch.where(self.solved, self.steps, self.setting.t_max).double()
+        return torch.where(self.finished, self.steps, self.setting.t_max).double()
 
     @property
     def rate(self) -> Tensor:
@@ -140,6 +174,11 @@ class Runs:
     def __repr__(self) -> str:
         counts = (int(mask.sum()) for mask in (self.solved, self.timed_out, self.diverged))
         summary = "{:,} solved, {:,} timed out, {:,} diverged".format(*counts)
+        summary += "".join(
+            f", {int(mask.sum()):,} {name}"
+            for name in ("infeasible", "unbounded")
+            if (mask := getattr(self, name)).any()
+        )
         text = f"Runs of {self.setting.algorithm}: {summary}; mean stopping time {self.stopping_time.mean():.4g}"
         return text if self.error is None else f"{text}. A run raised {self.error}"
 

@@ -52,6 +52,8 @@ $certificate
 #define ${NAME}_TIMED_OUT 1 /* The step limit came first; x is the last iterate. */
 #define ${NAME}_DIVERGED 2  /* The run met NaN or infinity, an operation failed, or the penalty does not admit theta. */
 #define ${NAME}_BAD_INPUT 3 /* An input is NaN where it may not be missing, or not whole; x is left as it was. */
+#define ${NAME}_INFEASIBLE 4 /* A checked proof shows that no point meets the constraints. */
+#define ${NAME}_UNBOUNDED 5  /* A checked proof shows that the loss falls without end. */
 
 #ifdef __cplusplus
 extern "C" {
@@ -120,7 +122,7 @@ $read_theta
     }
     FOR(i, 0, ${NAME}_X_SIZE, 1) x[i] = (&$x)[i];
     if (steps) *steps = (int)$steps;
-    return failed ? ${NAME}_DIVERGED : (int)$status - 1;
+    return failed ? ${NAME}_DIVERGED : (int)$status - ($status < ${NAME}_INFEASIBLE);
 }
 
 int ${name}_solve(const double *theta, double *x, int max_steps, int *steps) {

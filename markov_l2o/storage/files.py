@@ -191,6 +191,7 @@ def _problem_differences(problem: Problem, saved: dict[str, Any], probes: dict[s
     )
     if not (facts["labels of θ"] and saved.get("labels of θ")):  # Arrays without labels go by position.
         saved.pop("labels of θ", None)
+    saved.setdefault("constraints", None)
     if differences := [
         f"the {name} was {saved[name]} and is now {facts[name]}" for name in saved if saved[name] != facts[name]
     ]:

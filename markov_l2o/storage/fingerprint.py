@@ -41,6 +41,7 @@ def facts(problem: Problem) -> dict[str, Any]:
         "shape of θ": {key: list(value.shape) for key, value in sorted(problem.examples[0].items())},
         "labels of θ": {key: list(map(str, labels)) for key, labels in sorted(problem.labels.items())},
         "penalty": problem.penalty and problem.penalty.name,
+        "constraints": "linear" if problem.constraints else None,
         "mini-batch": problem.rows and [sorted(problem.rows.keys), problem.rows.count, problem.rows.batch],
     }
 
@@ -93,6 +94,8 @@ def behaviour(problem: Problem, theta: Theta, points: Tensor) -> Tensors:
         "penalty": lambda oracle, x: torch.cat([oracle.penalty(x)[None], oracle.prox(x, 1e-3), oracle.prox(x, 1.0)]),
         "declared optimum or smoothness": declared,
     }
+    if problem.constraints is not None:
+        parts["constraints"] = lambda oracle, x: torch.cat([oracle.constraints.matrix @ x, *oracle.constraints[1:]])
     return {
         name: _table(problem, theta, points[:, : 1 if name == "start" else None], part) for name, part in parts.items()
     }

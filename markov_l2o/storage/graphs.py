@@ -10,7 +10,8 @@ from ..engine.graph import Call, Graph, Value, aten
 
 _OPERATIONS = frozenset(
     """
-    _linalg_solve_ex _log_softmax _softmax _to_copy addmm addmv all amax amin any argmax argmin bmm cat cholesky_solve
+    _linalg_solve_ex _log_softmax _softmax _to_copy addmm addmv all amax amin any argmax argmin argsort bmm cat
+    cholesky_solve
     constant_pad_nd cumprod cumsum diag_embed diagonal dot expand flip fmax fmin gather index index_put index_select
     linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex linalg_solve_triangular linalg_vector_norm masked_fill max mean
     min mm mv permute prod repeat reshape roll rsub scatter scatter_add select slice softplus sort split

@@ -7,7 +7,7 @@ are among the inputs. `Recorded` replays the graphs and puts the same questions,
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import pyro
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..engine.capture import capture
 from ..engine.graph import Graph
+from ..engine.stats import OFFERED
 from ..inference.parameter_space import ParameterSpace
 from ..interface.algorithm import Algorithm, Alpha
 from ..interface.oracle import Oracle
@@ -31,9 +32,14 @@ _ASKED: dict[str, Callable[..., Any]] = {
     **{name: getattr(Oracle, name) for name in Oracle.QUESTIONS},
     "smoothness": lambda oracle: torch.as_tensor(oracle.smoothness),
     "start": lambda oracle: oracle.start,
+    "constraints": lambda oracle: tuple(oracle.constraints),
 }
 
-_Memory = namedtuple("_Memory", ["x", "rest"])
+
+@cache
+def _state_type(offered: tuple[str, ...]) -> Any:
+    """x, what else the stopping rule reads, and the rest."""
+    return namedtuple("RecordedState", ["x", *offered, "rest"])
 
 
 class _Listener:
@@ -50,12 +56,12 @@ class _Listener:
             answer = _ASKED[name](self._oracle, *tensors)
             parts = [part.clone() for part in trees.leaves(answer)]
         else:
-            parts = [next(self._answers) for _ in range(1 + (name == "check"))]
+            parts = [next(self._answers) for _ in range({"check": 2, "constraints": 3}.get(name, 1))]
         self._heard.append((name, self._charge, tensors, parts))
         return tuple(parts) if len(parts) > 1 else parts[0]
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("smoothness", "start"):
+        if name in ("smoothness", "start", "constraints"):
             return None if name == "smoothness" and self.problem.smoothness is None else self._ask(name)
         return lambda *arguments: self._ask(name, *arguments)
 
@@ -109,6 +115,7 @@ def record(problem: Problem, space: ParameterSpace, alpha: Alpha) -> dict[str, A
         "alpha": {key: list(alpha[key]) if isinstance(alpha[key], dict) else None for key in sorted(alpha)},
         "theta": list(problem.examples[0]),
         "moments": list(space.moments),
+        "offered": {name: len(trees.leaves(state[:i])) for i, name in enumerate(state._fields) if name in OFFERED},
         "mini_batches": eta is not None,
         "prior": graphs.to_data(prior),
         "init": init,
@@ -140,13 +147,13 @@ class Recorded(Algorithm):
     def noise(self, problem: Problem, x: Tensor) -> Tensor | None:
         return problem.rows.sample() if self.program["mini_batches"] and problem.rows else None
 
-    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> _Memory:
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Any:
         return self._replay("init", alpha, oracle, [x])
 
-    def step(self, alpha: Alpha, oracle: Oracle, state: _Memory, eta: Tensor | None) -> _Memory:
-        return self._replay("step", alpha, oracle, [state.x, *state.rest, *([] if eta is None else [eta])])
+    def step(self, alpha: Alpha, oracle: Oracle, state: Any, eta: Tensor | None) -> Any:
+        return self._replay("step", alpha, oracle, [*self._leaves(state), *([] if eta is None else [eta])])
 
-    def _replay(self, method: str, alpha: Alpha, oracle: Oracle, given: list[Tensor]) -> _Memory:
+    def _replay(self, method: str, alpha: Alpha, oracle: Oracle, given: list[Tensor]) -> Any:
         graph, used = self._graphs[method], self._graphs[method].used()
         inputs, outputs = iter(graph.inputs), iter(graph.outputs)
         known = {next(inputs): leaf for leaf in trees.leaves([alpha[key] for key in self.program["alpha"]])}
@@ -158,5 +165,13 @@ class Recorded(Algorithm):
                 asker = asker.when(condition)
             answer = _ASKED[name](asker, *graphs.evaluate(graph, known, [next(outputs) for _ in range(arguments)]))
             known |= {next(inputs): part for part in trees.leaves(answer)[:answers]}
-        x, *rest = graphs.evaluate(graph, known, list(outputs))
-        return _Memory(x, tuple(rest))
+        leaves, places = graphs.evaluate(graph, known, list(outputs)), {"x": 0} | self.program["offered"]
+        rest = tuple(leaf for place, leaf in enumerate(leaves) if place not in places.values())
+        return _state_type(tuple(self.program["offered"]))(*(leaves[place] for place in places.values()), rest)
+
+    def _leaves(self, state: Any) -> list[Tensor]:
+        named, rest = (
+            {place: getattr(state, name) for name, place in ({"x": 0} | self.program["offered"]).items()},
+            iter(state.rest),
+        )
+        return [named[place] if place in named else next(rest) for place in range(len(named) + len(state.rest))]

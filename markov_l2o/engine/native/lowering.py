@@ -133,6 +133,7 @@ _ROUTINES = {
     "orthogonalise": "orthogonalise",
     "upper_factor": "cholesky",
     "eliminate": "lu",
+    "simplex_level": "simplex_level",
 }
 
 _DIRECT: dict[str, Callable[..., Any]] = {

@@ -26,6 +26,9 @@ _TWO_COPIES_BYTES = 200_000
 _ONE_COPY_IN_FIRST_CACHE = range(24_000, 40_000)
 """Bytes of a matrix that fits a first-level cache of 48 KB once, but not twice."""
 
+_SKIPPING_BYTES = 80_000
+"""From this size of a matrix, it pays to look for zeros in the vector."""
+
 _LEAST_SHARED = 512
 """Entries of a constant matrix from which sharing it between runs repays the bookkeeping."""
 
@@ -90,7 +93,13 @@ def product(a: Array, b: Array) -> Array:
     if numbers is not None and m == 1 and _shares_a_copy(b):
         form, a, b = Form(dots=True), _padded(a), _flipped(_padded(_flipped(b)))
     elif numbers is not None:
-        form, b = Form(padded=True, skips_zeros=large and m == 1 and bool(np.isfinite(numbers).all())), _padded(b)
+        form, b = (
+            Form(
+                padded=True,
+                skips_zeros=k * n * b.dtype.itemsize > _SKIPPING_BYTES and m == 1 and bool(np.isfinite(numbers).all()),
+            ),
+            _padded(b),
+        )
         b = view(b, (batch, k, n), Access.whole(b.shape).strides)
     elif b.access.strides[1] == 1 and m == 1 and k >= _lanes(a) and (b.varies or large):
         form, a = Form(dots=True), _with_unit_stride(a)

@@ -36,6 +36,20 @@ _BODIES = {
         }
         #undef BEFORE
         #undef LESS""",
+    # Michelot's method: average the entries above the level, until no more drop out.
+    "simplex_level": """
+        $type level = -INFINITY;
+        for (int64_t count = $n + 1, kept = $n; kept && kept < count;) {
+            $type sums[8] = {0}, total = -1;
+            count = level == -INFINITY ? $n + 1 : kept, kept = 0;
+            FOR(i, 0, $n - $n % 8, 8) EACH(8) sums[l] += a[i + l] > level ? a[i + l] : 0;
+            FOR(i, $n - $n % 8, $n, 1) total += a[i] > level ? a[i] : 0;
+            FOR(i, 0, $n, 1) kept += a[i] > level;
+            EACH(8) total += sums[l];
+            if (!(total / kept > level)) break;
+            level = total / kept;
+        }
+        o[0] = level;""",
     # The upper factor U with UᵀU = A, from A's upper triangle. A pivot that is not positive ends it, and stays.
     "cholesky": """
         FOR(i, 0, $n, 1) FOR(j, 0, $n, 1) o[i * $n + j] = j >= i ? a[i * $n + j] : 0;
@@ -45,7 +59,7 @@ _BODIES = {
             FOR(j, k + 1, $n, 1) o[k * $n + j] /= root;
             FOR(i, k + 1, $n, 1) {
                 const $type factor = o[k * $n + i];
-                SAFE FOR(j, i, $n, 1) o[i * $n + j] -= factor * o[k * $n + j];
+                if (factor != 0) SAFE FOR(j, i, $n, 1) o[i * $n + j] -= factor * o[k * $n + j];
             }
         }""",
     # Gaussian elimination with partial pivoting. An extra last row holds the pivots, counted from 1 as in LAPACK.
@@ -105,7 +119,7 @@ _BODIES = {
 }
 
 NAMES = _BODIES.keys()
-_ON_ROWS = {"cumulative", "argsort", "permutation"}
+_ON_ROWS = {"cumulative", "argsort", "permutation", "simplex_level"}
 
 
 def routine(name: str, dtype: DType, shape: Shape, operands: Sequence[Array], detail: Any = 0) -> Array:
@@ -140,4 +154,6 @@ def operations(array: Array) -> int:
     """A rough count of a routine's arithmetic."""
     n = array.operands[0].shape[-1]
     per_entry = {"cumulative": 2, "permutation": 2, "argsort": 8 * n.bit_length(), "orthogonalise": 20 * n}
+    if array.op == "simplex_level":
+        return 8 * array.operands[0].size
     return array.size * per_entry.get(array.op, 4 + n // 6)

@@ -1,0 +1,5 @@
+"""What `Problem(constraints=...)` takes."""
+
+from .interface.constraints import Linear, linear
+
+__all__ = ["Linear", "linear"]
