@@ -58,8 +58,8 @@ _HOMES = {
 __all__ = [
     "ELBO", "Algorithm", "Certificate", "Claim", "Deploy", "Examples", "Fixed", "Oracle", "Problem", "Rows", "Runs",
     "SlowPathWarning", "Solution", "Solver", "algorithms", "bounds", "certify", "claims", "constraints", "event",
-    "events", "functional", "functionals", "guides", "learn", "least_squares", "load", "model", "module_prior", "objectives",
-    "penalties", "plot", "problems", "sample", "solve", "stop",
+    "events", "functional", "functionals", "guides", "learn", "least_squares", "load", "model", "module_prior",
+    "objectives", "penalties", "plot", "problems", "sample", "solve", "stop",
 ]  # fmt: skip
 
 

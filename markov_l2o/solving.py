@@ -80,7 +80,12 @@ class Solving:
         seeds = _own_seeds(data, seed) if self._is_random else 0
         runs = run(self.kernel, Batch(data, n, seeds, start=points, horizon=horizon), ["x"])
         caveat, warning = self._caveat(start, horizon, runs.steps, runs.stats["status"]), None
-        if axes and caveat is None and self.certificate is not None and (warning := _drift(runs, self.certificate)):
+        if (
+            axes
+            and caveat is None
+            and self.certificate is not None
+            and (warning := _drift(self._with_data(runs), self.certificate))
+        ):
             warnings.warn(warning, stacklevel=caller_level())
         extras = {name: runs.stats[name] for name in LAST_ONLY if name in runs.stats}
         if "covariance" in extras:
@@ -90,6 +95,15 @@ class Solving:
         results, extras = trees.apply(lambda leaf: leaf.reshape((*axes, *leaf.shape[1:])), fields)
         return Solution(
             results[0], results[1], results[2], results[3], warning, runs.error, caveat, extras, self.problem.shapes
+        )
+
+    def _with_data(self, runs: Runs) -> Runs:
+        """Less those that missing data ended at once, such as empty voxels, which learning leaves out too."""
+        empty = runs.diverged & (runs.steps == 0)
+        return (
+            Runs(runs.setting, {name: runs.stats[name][~empty] for name in ("status", "steps")})
+            if self.problem.missing and empty.any()
+            else runs
         )
 
     def _caveat(self, start: Any, horizon: int, steps: Tensor, status: Tensor) -> str | None:
@@ -129,7 +143,7 @@ def _own_seeds(data: Theta, seed: int) -> list[int]:
 
 
 def _drift(runs: Runs, certificate: Certificate) -> str | None:
-    if not (findings := contradiction(runs, certificate)):
+    if not len(runs) or not (findings := contradiction(runs, certificate)):
         return None
     return (
         f"These {len(runs):,} problems contradict the certificate: {findings}. "

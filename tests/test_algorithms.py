@@ -160,10 +160,11 @@ def test_a_prox_minimises_and_its_result_is_stationary(penalty, x, other, step):
     assert float(approximate.norm()) == pytest.approx(float(penalty.subgradient(point, other, {}).norm()), abs=0.05)
 
 
-@pytest.mark.parametrize("name", [name for name in LEARNED if "passing" not in name])
+@pytest.mark.parametrize("name", [name for name in LEARNED if name != "message-passing"])
 def test_every_learned_algorithm_improves_on_its_prior(name):
     problem = ml.problems.lasso(12, 8) if "proximal" in name else ridge(stop=ml.stop.gradient_below(1e-2), t_max=60)
     problem = ml.problems.diffusion() if "levenberg" in name else problem
+    problem = ml.problems.masses(3).replace(t_max=50) if name in ("active-set", "interior-point") else problem
     solver = ml.learn(problem, LEARNED[name](), n_prior=40, n=100, effort=0.3)
     assert solver.certificate["stopping_time"].empirical < ml.sample(problem, LEARNED[name](), 100).stopping_time.mean()
 

@@ -37,12 +37,13 @@ SMALL = {
 }
 SMOOTH_ONLY = "lbfgs conjugate-gradients polyak-sgd adam quasi-newton averaged-polyak preconditioned-gradient-descent"
 SMOOTH_ONLY += " neural-secant message-passing"
+OWN_KIND = ["levenberg-marquardt", "learned-levenberg-marquardt", "admm", "active-set", "interior-point"]
 PAIRS = [
     (problem, algorithm)
     for problem in SMALL
     for algorithm in CLASSICAL | LEARNED
     if SMALL[problem].penalty is None or algorithm not in SMOOTH_ONLY.split()
-    if "levenberg" not in algorithm
+    if algorithm not in OWN_KIND
 ]
 
 

@@ -84,3 +84,18 @@ def test_arviz_has_the_prior_and_the_posterior_of_alpha(momentum_solver):
     data = momentum_solver.to_arviz(200)
     assert float(np.log(data.prior["rate"]).mean()) == pytest.approx(-4, abs=0.3)
     assert data.posterior["beta"].std() < data.prior["beta"].std() / 2
+
+
+def test_a_key_that_is_named_like_a_dimension_is_kept():
+    theta = {"c": [0.5, 0.7], "draw": [7.0, 8], "draw_": [1.0, 2], "chain": [3.0, 4]}
+    problems = ml.sample(scalar(theta), GradientDescent(1.0)).to_arviz()["problems"]
+    assert [problems[key].values.tolist() for key in ("draw__", "draw_", "chain_")] == [[[7, 8]], [[1, 2]], [[3, 4]]]
+
+
+def test_failed_runs_stand_at_the_value_that_they_count_as():
+    runs = ml.sample(scalar({"c": [0.5] * 30 + [1e-3]}, t_max=500), GradientDescent(1.0))
+    ax = ml.plot.stopping_time(runs, ax=Figure().subplots())
+    assert (
+        ax.patches[-1].get_center()[0] == pytest.approx(ax.get_xticks()[-1])
+        and ax.get_xticklabels()[-1].get_text() == "500"
+    )

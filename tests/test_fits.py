@@ -76,7 +76,7 @@ def test_poisson_counts_get_the_maximum_likelihood_and_fishers_errors():
 )
 def test_complex_curves_are_fitted_in_c(function):
     w = torch.linspace(0, np.pi, 9).double()
-    y = function(w, torch.tensor([0.8]).double()).numpy()
+    y = function(w, torch.tensor([0.8], dtype=torch.float64)).numpy()
     assert ml.solve(curve_fit(function, w, y, [1.0]), {"y": y}, engine="native").x.item() == pytest.approx(
         0.8, abs=1e-9
     )

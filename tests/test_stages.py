@@ -40,7 +40,7 @@ def test_the_pac_bayes_stage_costs_under_two_percent_and_each_stage_is_reported(
     c = torch.rand(400, dtype=torch.float64, generator=torch.Generator().manual_seed(1)) * 0.9 + 0.1
     solver = ml.learn(scalar({"c": c}, t_max=2000), Rate())
     stages, bound = solver.certificate.about["stages"], solver.certificate["stopping_time"].bound
-    assert [stage["stage"] for stage in stages] == ["calibration", "SVI on the prior problems", "PAC-Bayes"]
+    assert [stage["stage"] for stage in stages] == ["calibration", "the race, by SVI", "PAC-Bayes"]
     assert stages[1]["gained"] > 5 and 0 < stages[2]["paid"]["steps"] < 0.02 * bound
     assert "gained" in str(solver.certificate)
 

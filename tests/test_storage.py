@@ -235,6 +235,8 @@ def test_no_instance_is_written_to_the_file(tmp_path):
 @pytest.mark.parametrize("name", [*LEARNED, "safeguard", "learned start"])
 def test_a_solver_outlives_a_change_to_its_built_in_algorithm(name, tmp_path, monkeypatch):
     problem = ml.problems.lasso(12, 8) if "proximal" in name else ridge(t_max=60)
+    if name in ("active-set", "interior-point"):
+        problem = ml.problems.masses(3)
     if "levenberg" in name:
         problem = ml.problems.diffusion()
     if name == "averaged-polyak":

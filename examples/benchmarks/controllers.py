@@ -58,14 +58,14 @@ def condensed(problem, instances):
     for theta in instances:
         oracle = ml.Oracle(problem, {key: torch.tensor(value) for key, value in theta.items()})
         simplex = np.vstack([np.eye(n), np.ones(n)]), np.eye(n + 1)[n], np.where(np.arange(n + 1) < n, np.inf, 1)
-        a, *limits = map(np.array, oracle.constraints) if problem.constraints else simplex
+        a, *limits = (part.numpy() for part in oracle.constraints) if problem.constraints else simplex
         vectors.append([oracle.gradient(zero).numpy(), *(np.clip(limit, -INFINITY, INFINITY) for limit in limits)])
     return oracle.hessian(zero).numpy(), a, vectors
 
 
 def with_states(plant, instances):
     """The sparse form, whose unknowns are all the states and then all the inputs."""
-    (states, inputs), steps = plant.B.shape, plant.horizon
+    states, steps = len(plant.A), plant.horizon
     p = 2 * sparse.block_diag([plant.Q] * steps + [plant.final] + [plant.R] * steps)
     flow = sparse.kron(sparse.eye(steps + 1, k=-1), plant.A) - sparse.eye(states * (steps + 1))
     dynamics = sparse.hstack([flow, sparse.kron(sparse.eye(steps + 1, steps, k=-1), plant.B)])
@@ -84,16 +84,15 @@ def changing(vectors, names):
 
 
 def timed(solve, instances):
-    """The microseconds of each call in the quicker of two passes, and the results."""
-    passes = []
-    for _ in range(2):
-        times, results = [], []
-        for instance in instances:
-            start = time.perf_counter()
-            results.append(solve(instance))
-            times.append(1e6 * (time.perf_counter() - start))
-        passes.append(np.array(times))
-    return min(passes, key=np.sum), results
+    """The microseconds of each call in the quicker of two passes, and the results of a pass that is not timed."""
+
+    def microseconds(instance):
+        start = time.perf_counter()
+        solve(instance)
+        return 1e6 * (time.perf_counter() - start)
+
+    results = [solve(instance) for instance in instances]
+    return min((np.array([microseconds(instance) for instance in instances]) for _ in range(2)), key=np.sum), results
 
 
 def with_osqp(p, a, vectors):

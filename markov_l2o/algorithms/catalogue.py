@@ -61,7 +61,7 @@ LEARNED: dict[str, Callable[[], Algorithm]] = {
     "message-passing": MessagePassing,
 }
 
-_MEMORIES, _SWEEPS = (4, 8, 16, 64), (1, 2, 4, 8, 12, 20, 32)
+_MEMORIES, _SWEEPS = (4, 8, 16, 64), (1, 2, 3, 4, 8, 12, 20, 32)
 _SIZES = 8, 16, 24, 32, 48, 64, 96, 128, 192, 256
 _GUESSES = 16, 128, 1024
 

@@ -72,7 +72,12 @@ def as_objective(claim: Askable) -> Average:
 
 
 def _default(problem: Problem) -> Sequence[str]:
-    """The rate and the convergence conditions follow the loss, which a primal-dual run need not lower."""
+    """The rate and the convergence conditions follow the loss, which a primal-dual run need not lower.
+
+    The conditions also ask for a small gradient, which has units.
+    """
+    if problem.rule.is_unit_free:
+        return [name for name in DEFAULT if name != "convergence_conditions"]
     if not problem.is_primal_dual:
         return DEFAULT
     return "stopping_time", "solved", *["infeasible"] * (problem.constraints is not None), "budget"

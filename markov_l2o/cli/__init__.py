@@ -16,6 +16,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+_USAGE_ERROR: Any = typer.BadParameter.__base__
+"""Its home is Click or Typer itself, by Typer's version."""
+
 Problem = Annotated[str, typer.Argument(help="A name from `list`, or file.py:name.", show_default=False)]
 Algorithm = Annotated[str, typer.Option(help="A name from `list`, file.py:name, or a saved solver.")]
 Own = Annotated[
@@ -215,7 +218,7 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="markov-l2o", standalone_mode=False)
-    except typer.TyperException as error:
+    except _USAGE_ERROR as error:
         _fail(f"{error.format_message()} See markov-l2o --help.", 2)
     except (ValueError, OSError, MemoryError) as error:
         _fail(str(error) or type(error).__name__, 1)

@@ -96,7 +96,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "angle": lambda z: z.imag.atan2(z.real),
     "polar": _polar,
     "complex": lambda real, imag: Pair(*torch.broadcast_tensors(real, imag)),
-    "_conj_physical": lambda z: Pair(z.real, -z.imag),
+    **dict.fromkeys(("conj_physical", "_conj_physical"), lambda z: Pair(z.real, -z.imag)),
     "view_as_real": lambda z: torch.stack(list(z), -1),
     "view_as_complex": lambda parts: Pair(*parts.unbind(-1)),
     "_to_copy": lambda z, dtype: _pair(z) if dtype.is_complex else z.real,

@@ -248,7 +248,7 @@ def _prior_stages(race: Result | None, data: Split) -> list[dict[str, Any]]:
     paid = {"prior_problems": data.prior.n}
     return [
         _stage("calibration", first, calibrated, paid),
-        _stage("SVI on the prior problems", calibrated, winner, paid),
+        _stage("the race, by SVI", calibrated, winner, paid),
     ]
 
 

@@ -49,7 +49,8 @@ def predictive_control(plant: Plant, name: str = "predictive-control", descripti
     )
     weights = scipy.linalg.block_diag(*[plant.Q] * (steps - 1), plant.final)
     limited = np.isfinite(state_limits := np.tile(plant.state_limits, steps))
-    quadratic = torch.from_numpy(2 * (forced.T @ weights @ forced + np.kron(np.eye(steps), plant.R)))
+    quadratic = torch.from_numpy(forced.T @ weights @ forced + np.kron(np.eye(steps), plant.R))
+    quadratic = (quadratic + quadratic.T) / 2  # Exactly symmetric, so that the gradient can share the loss's product.
     cross, constant = (
         torch.from_numpy(2 * free.T @ weights @ forced),
         torch.from_numpy(plant.Q + free.T @ weights @ free),
@@ -59,7 +60,7 @@ def predictive_control(plant: Plant, name: str = "predictive-control", descripti
 
     def loss(x: Tensor, theta: Theta) -> Tensor:
         u, state = x.reshape(-1), theta["state"]
-        return u @ (u @ quadratic / 2 + state @ cross) + state @ constant @ state
+        return u @ (u @ quadratic + state @ cross) + state @ constant @ state
 
     return Problem(
         lambda: {"state": region * uniform("state", -1, 1, states)},

@@ -25,11 +25,24 @@ def _variables(name: str, tree: Any, leading: tuple[str, ...] = ()) -> dict[str,
     return {key: value for label, part in named for key, value in _variables(label, part, leading).items()}
 
 
+def _apart_from_dimensions(variables: dict[str, Any]) -> dict[str, Any]:
+    """A variable that is named like a dimension, such as `draw`, would be lost. So its name gains an underscore."""
+    dimensions, renamed = {name for names, _ in variables.values() for name in names}, {}
+    for name, variable in variables.items():
+        new = name
+        while new in dimensions or (new != name and new in variables):
+            new += "_"
+        renamed[new] = variable
+    return renamed
+
+
 def _assemble(groups: dict[str, dict[str, Any]]) -> Any:
     import arviz  # It takes a second, and most programs never need it.
     import xarray
 
-    datasets: dict[str, Any] = {name: xarray.Dataset(variables) for name, variables in groups.items() if variables}
+    datasets: dict[str, Any] = {
+        name: xarray.Dataset(_apart_from_dimensions(variables)) for name, variables in groups.items() if variables
+    }
     datasets = {
         name: data.assign_coords({d: np.arange(n) for d, n in data.sizes.items()}) for name, data in datasets.items()
     }

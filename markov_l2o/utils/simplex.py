@@ -20,8 +20,10 @@ torch.library.register_vmap(
 def level(x: Tensor) -> Tensor:
     """The t at which Σ max(xᵢ − t, 0) = 1, along the last axis.
 
-    The search finds which entries are positive. Their mean then gives t again, in a form that has a gradient.
+    Where a gradient is wanted, t is worked out again from the entries that the search found to be above it.
     """
-    inside = x > torch.ops.markov_l2o.simplex_level(x.detach())
-    inside |= x == x.amax(-1, keepdim=True)
+    found = torch.ops.markov_l2o.simplex_level(x.detach())
+    if not x.requires_grad:
+        return found
+    inside = x > found
     return (x.where(inside, 0.0).sum(-1, keepdim=True) - 1) / inside.to(x.dtype).sum(-1, keepdim=True)

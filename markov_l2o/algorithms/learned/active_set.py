@@ -14,10 +14,16 @@ from ...utils.precision import Promote
 from ..bases import DENSE_LIMIT
 from ..parameters import normal
 from ..secants import dot
+from . import interior_point
+from .interior_point import Interior, InteriorPoint
 
 _MOST_ROWS, _EXAMPLES, _SAME = 4 * DENSE_LIMIT, 8, 1e-9
 _RANK = 1e-12
 """Directions whose singular values are below this share of the largest count as absent."""
+
+_PATIENCE, _OVERFLOW, _MOST_FOR_INTERIOR = 3, 4, 200
+"""A run hands over after so many sweeps for each row that it can hold, where a sweep with too many rows counts so
+many times. Above so many unknowns, factorising would send the whole solver to torch."""
 
 _RUNAWAY = 1e3
 """A step so many times the size of the violations shows dependent rows, and is offered as a proof of infeasibility."""
@@ -83,6 +89,19 @@ def reduction(problem: Problem, examples: Examples) -> Alpha:
     } | ({} if unmet is None else {"unmet": unmet.T})
 
 
+class Guarded(NamedTuple):
+    """Once it has `handed_over`, `interior` goes on in place of `working`. It `has_begun` one step later."""
+
+    x: Tensor
+    dual: Tensor
+    infeasibility: Tensor
+    working: "Working"
+    interior: Interior | tuple[()]
+    strain: Tensor
+    handed_over: Tensor
+    has_begun: Tensor
+
+
 class Working(NamedTuple):
     """`multipliers` and the distances `above` the upper and `below` the lower limits are those of the inequalities,
     scaled. `free` holds x and the equalities' multipliers when all those are 0."""
@@ -112,15 +131,18 @@ class ActiveSet(Algorithm):
     """Newton steps on the dual of a quadratic program, in at most `size` rows at a time.
 
     Calibration eliminates x and the equalities once for the whole class. It remains to maximise a concave quadratic
-    with the matrix M = A·H⁻¹·Aᵀ in the multipliers y of the inequalities, each of a fixed sign. A step takes the rows
+    with the matrix M = A·H⁻¹·Aᵀ in the multipliers y of the inequalities, each of a fixed sign. A sweep takes the rows
     with y ≠ 0, and those whose violation is at least a learned share of the worst. It solves (M + εI)·s = violation on
     them, for a learned ε. It then either sets to zero the multipliers that would change sign, or goes only as far as
-    the first does, whichever raises the dual more. If there are more rows than `size`, they take turns.
+    the first does, whichever raises the dual more. If there are more rows than `size`, they take turns. A step
+    is so many `sweeps`, after which x is worked out and checked. A run that takes very long, as one far outside the
+    class may, hands over to `InteriorPoint`, for up to 200 unknowns.
 
     It has no use for a warm start. See Hintermüller, Ito and Kunisch, SIAM Journal on Optimization 13 (2002).
     """
 
     size: int = 24
+    sweeps: int = 2
 
     def prior(self, problem: Problem) -> Alpha:
         return {"share": normal("share", -1.0, 1.5), "ridge": normal("ridge", -20.0, 2.0)}
@@ -133,7 +155,27 @@ class ActiveSet(Algorithm):
             )
         return maps
 
-    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Working:
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Guarded:
+        working, no = self._first(alpha, oracle, x), torch.tensor(False)
+        interior = Interior.blank(x, len(working.dual)) if len(x) <= _MOST_FOR_INTERIOR and "coupling" in alpha else ()
+        return Guarded(*working[:3], working, interior, torch.tensor(0), no, no)
+
+    def step(self, alpha: Alpha, oracle: Oracle, state: Guarded, eta: None) -> Guarded:
+        working, handed_over = self._sweeps(alpha, state.working), state.handed_over
+        if not state.interior:
+            return state._replace(x=working.x, dual=working.dual, infeasibility=working.infeasibility, working=working)
+        method, asked = InteriorPoint(), oracle.when(handed_over)
+        settings = {name: torch.tensor(centre) for name, (centre, _) in interior_point.SITES.items()}
+        first = method.init(settings, asked, state.x)
+        interior = method.step(settings, asked, trees.choose(state.has_begun, state.interior, first), None)
+        x, dual, proof = trees.choose(handed_over, interior[:3], working[:3])
+        strain = state.strain + self.sweeps * torch.where(working.offset > 0, _OVERFLOW, 1)
+        gives_up = handed_over | (strain > _PATIENCE * (self.size + 8))
+        return Guarded(
+            x, dual, proof, working, trees.choose(handed_over, interior, state.interior), strain, gives_up, handed_over
+        )
+
+    def _first(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Working:
         matrix, lower, upper = oracle.constraints
         if "coupling" not in alpha:  # Before calibration it can only stand still.
             none, rows = x.new_zeros(0), torch.zeros_like(lower)
@@ -151,12 +193,23 @@ class ActiveSet(Algorithm):
             free[: len(x)], dual, proof, zero, above, below, free, proof, torch.tensor(True), torch.tensor(0)
         )
 
-    def step(self, alpha: Alpha, oracle: Oracle, state: Working, eta: None) -> Working:
+    def _sweeps(self, alpha: Alpha, state: Working) -> Working:
         if "coupling" not in alpha:
             return state._replace(x=state.x + 0 * (alpha["share"] + alpha["ridge"]))
-        n, y, m = len(state.x), state.multipliers, len(state.multipliers)
-        if not m:
+        if not len(state.multipliers):
             return state
+        n, runaway = len(state.x), torch.zeros_like(state.multipliers)
+        for _ in range(self.sweeps):
+            before, (state, runs_away) = state.multipliers, self._sweep(alpha, state)
+            runaway = torch.where(runs_away, state.multipliers - before, runaway)
+        reached, scale = state.free + state.multipliers @ alpha["from_multipliers"], alpha["row_scale"]
+        proof = _in_order(alpha, runaway @ alpha["from_multipliers"][:, n:], scale * runaway)
+        dual = _in_order(alpha, reached[n:], scale * state.multipliers)
+        return state._replace(x=reached[:n], dual=dual, infeasibility=proof + state.contradiction)
+
+    def _sweep(self, alpha: Alpha, state: Working) -> tuple[Working, Tensor]:
+        """One Newton step in the multipliers, and whether it was a runaway."""
+        y, m = state.multipliers, len(state.multipliers)
         violation = torch.where(y == 0, torch.maximum(state.above, state.below), 0.0)
         joins = (violation > alpha["share"].sigmoid() * violation.max()) & state.may_add
         rows, overflows = self._places((y != 0) | joins, state.offset)
@@ -178,19 +231,14 @@ class ActiveSet(Algorithm):
 
         change = y.new_zeros(m + 1).index_put((rows,), move)
         pull, y = (change @ alpha["coupling"])[:m], y + change[:m]
-        reached = state.free + y @ alpha["from_multipliers"]
-        dual = _in_order(alpha, reached[n:], alpha["row_scale"] * y)
-        runs_away = move.abs().max() > _RUNAWAY * slope.abs().max()
-        return state._replace(
-            x=reached[:n],
-            dual=dual,
-            infeasibility=torch.where(runs_away, dual - state.dual, state.contradiction),
+        following = state._replace(
             multipliers=y,
             above=state.above - pull,
             below=state.below + pull,
             may_add=takes_all | ~crosses.any(),
             offset=torch.where(overflows, state.offset + len(rows) // 2 + 1, 0),
         )
+        return following, move.abs().max() > _RUNAWAY * slope.abs().max()
 
     def _places(self, chosen: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
         """The numbers of the chosen rows, filled up with that of the extra row, and whether some had to be left out."""

@@ -20,6 +20,9 @@ diagonal also grows by so many units of its own rounding."""
 
 _ARMIJO = 0.9
 
+SITES = {"slack": (0.0, 1.0), "price": (0.0, 1.5), "power": (1.0, 0.3), "closeness": (5.0, 1.5)}
+"""The mean and the deviation of each parameter under the prior."""
+
 
 class Interior(NamedTuple):
     """`slacks` and `prices` have a row for the upper limits and one for the lower. `equalities` are their multipliers.
@@ -37,6 +40,12 @@ class Interior(NamedTuple):
     scale: Tensor
     trust: Tensor
     ridge: Tensor
+
+    @classmethod
+    def blank(cls, x: Tensor, rows: int) -> "Interior":
+        """Zeros of the right shapes."""
+        n = len(x)
+        return cls(*(x.new_zeros(shape) for shape in (n, rows, rows, n, (2, rows), (2, rows), rows, (), (), ())))
 
 
 class _Sides(NamedTuple):
@@ -73,12 +82,7 @@ class InteriorPoint(Algorithm):
 
     def prior(self, problem: Problem) -> Alpha:
         require_dense(problem)
-        return {
-            "slack": normal("slack", 0.0, 1.0),
-            "price": normal("price", 0.0, 1.5),
-            "power": normal("power", 1.0, 0.3),
-            "closeness": normal("closeness", 5.0, 1.5),
-        }
+        return {name: normal(name, *moments) for name, moments in SITES.items()}
 
     def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Interior:
         sides, gradient = _Sides.at(oracle, x), oracle.gradient(x)

@@ -278,6 +278,8 @@ def strided(positions: NDArray[Any]) -> Access | None:
 
 def take(source: Array, positions: Array) -> Array:
     """The entries of `source` at flat positions, which must be in range."""
+    if source.op == "view" and (entries := source.numbers) is not None:  # Or every run would make a copy of it.
+        source = build("constant", source.dtype, [source.size], detail=entries.flatten())
     if source.op == "literal" or not positions.size:
         return literal(source.detail if positions.size else 0, source.dtype, positions.shape)
     if (numbers := positions.numbers) is not None and (access := strided(numbers)):

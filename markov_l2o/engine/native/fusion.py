@@ -1,7 +1,7 @@
 """Deciding which arrays are stored. Any other is computed, entry by entry, inside the one loop that reads it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from . import routines
@@ -40,11 +40,11 @@ def loops(array: Array) -> list[Loop]:
 class Fusion:
     """`stored` lists the arrays to compute, in order. `reads` gives the arrays in memory that each of them needs.
 
-    `functions` names those that each loop applies.
+    `functions` names those that each loop applies. The arrays `apart` are stored in any case.
     """
 
-    def __init__(self, outputs: Sequence[Array]) -> None:
-        self._needed = set(outputs)
+    def __init__(self, outputs: Sequence[Array], apart: Iterable[Array] = ()) -> None:
+        self._needed = {*outputs, *apart}
         self._requests: defaultdict[Array, dict[tuple[Loop, Access], None]] = defaultdict(dict)
         self.functions: defaultdict[Loop, list[str]] = defaultdict(list)
         self.reads: defaultdict[Array, dict[Array, None]] = defaultdict(dict)

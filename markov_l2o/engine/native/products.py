@@ -23,7 +23,7 @@ RUNS_TOGETHER = 4
 _TWO_COPIES_BYTES = 200_000
 """A matrix up to this size is kept in the layout that suits each product. Two of a larger one leave the cache."""
 
-_ONE_COPY_IN_FIRST_CACHE = range(24_000, 40_000)
+_ONE_COPY_IN_FIRST_CACHE = range(24_000, 40_001)
 """Bytes of a matrix that fits a first-level cache of 48 KB once, but not twice."""
 
 _SKIPPING_BYTES = 80_000

@@ -91,10 +91,13 @@ _BODIES = {
     "substitution": """
         FOR(turn, 0, $n, 1) {
             const int64_t i = ($detail & 1) ? $n - 1 - turn : turn;
-            FOR(j, 0, $columns, 1) o[i * $columns + j] = b[i * $columns + j];
-            FOR(k, ($detail & 1) ? i + 1 : 0, ($detail & 1) ? $n : i, 1)
-                SAFE FOR(j, 0, $columns, 1) o[i * $columns + j] -= a[i * $n + k] * o[k * $columns + j];
-            if (!($detail & 2)) FOR(j, 0, $columns, 1) o[i * $columns + j] /= a[i * $n + i];
+            $type single[1], *row = $columns == 1 ? single : o + i * $columns;
+            FOR(j, 0, $columns, 1) row[j] = b[i * $columns + j];
+            FOR(earlier, 0, turn, 1) { /* The newest unknown comes last, so that rows can overlap in time. */
+                const int64_t k = ($detail & 1) ? $n - 1 - earlier : earlier;
+                SAFE FOR(j, 0, $columns, 1) row[j] -= a[i * $n + k] * o[k * $columns + j];
+            }
+            FOR(j, 0, $columns, 1) o[i * $columns + j] = ($detail & 2) ? row[j] : row[j] / a[i * $n + i];
         }""",
     # One-sided Jacobi: rotate pairs of rows until their first `detail` entries are orthogonal. The rest go along.
     "orthogonalise": """

@@ -11,6 +11,7 @@ from importlib import resources
 
 from . import cost, products, routines
 from .arrays import Access, Array, build
+from .branches import guards
 from .fusion import GIVEN, Fusion, loops
 from .layout import Region, field, parameter
 from .loops import LoopCode, Pointer
@@ -75,17 +76,23 @@ class Source:
         self.constants, self.state, self.scratch = Region(), *(Region(ABREAST if abreast else 1) for _ in range(2))
         self._homes: dict[Array, tuple[str, Array]] = {}
         self._functions: dict[str, str] = {}
-        self._fusion = Fusion(self._results())
+        results = self._results()
+        self._guards = {} if abreast else guards(results)
+        # A skipped array holds stale numbers, which must never be used as places to read from.
+        self._fusion = Fusion(results, (array for array in self._guards if array.op == "take"))
         closing = self._closing()
         once, once_closing, stepping, step_closing = (
             [array for array in self._fusion.stored if (array.varies, array in closing) == kind]
             for kind in itertools.product((False, True), repeat=2)
         )
         self._allocate([*once, *once_closing], [*stepping, *step_closing])
-        self.shared = {array for array in stepping if together and products.is_shared(array)}
+        self.shared = {
+            array for array in stepping if together and products.is_shared(array) and array not in self._guards
+        }
         self.work_bytes = HEADER_BYTES + 2 * self.state.bytes + self.scratch.bytes
-        self.seconds = [cost.seconds(self._fusion, part) for part in (once, stepping)]
-        """The modelled time of a run's start, and of one step."""
+        usual = [array for array in stepping if not self._guards.get(array, (None, False))[1]]
+        self.seconds = [cost.seconds(self._fusion, part) for part in (once, usual)]
+        """The modelled time of a run's start, and of one step while no flag is set."""
         begin, step = self._calls(once), self._step(stepping)
         if closing:
             begin += f" if ({self._has_ended(_NOW)}) {{ {self._calls(once_closing)} }}"
@@ -199,9 +206,15 @@ class Source:
     def _inline(self, text: str, pointers: dict[str, Pointer]) -> str:
         return re.sub(r"\b(o|p\d+)\[", lambda match: f"(&{self.entry(*pointers[match[1]])})[", text)
 
+    def _guarded(self, array: Array, statement: str) -> str:
+        if array not in self._guards:
+            return statement
+        flag, value = self._guards[array]
+        return f"if ({'!' * (not value)}{self.entry(flag)}) {{ {statement} }}"
+
     def _parts(self, arrays: Sequence[Array]) -> list[str]:
         """The names of functions of `c` and `w` that compute these arrays."""
-        statements = [statement for array in arrays for statement in self._statements(array)]
+        statements = [self._guarded(array, statement) for array in arrays for statement in self._statements(array)]
         parts = (
             statements[i : i + _STATEMENTS_PER_FUNCTION] for i in range(0, len(statements), _STATEMENTS_PER_FUNCTION)
         )
