@@ -30,7 +30,9 @@ figure = plt.figure(figsize=(11, 9), layout="constrained")
 top, bottom = figure.subfigures(2, 1, height_ratios=[4, 3])
 for name, (above, below) in zip(start, top.subplots(2, 4).T, strict=True):
     for ax, values, title in ((above, maps.x, name), (below, maps.standard_errors, f"standard error of {name}")):
-        top.colorbar(ax.imshow(np.where(maps.solved, values[name], np.nan)), shrink=0.8)
+        shown = np.where(maps.solved, values[name], np.nan)
+        low, high = np.nanpercentile(shown, [1, 99])
+        top.colorbar(ax.imshow(shown, vmin=low, vmax=high), shrink=0.8, extend="both")
         ax.set(title=title, xticks=[], yticks=[])
 ml.plot.fits(fit, {"y": y}, maps, [(83, 51), (64, 100), (20, 64)], figure=bottom)
 figure.savefig("parameter_maps.png", dpi=90)

@@ -44,10 +44,12 @@ class Solution:
 
     @property
     def solved(self) -> Tensor:
+        """Whether the stopping rule was met."""
         return self.codes == Status.SOLVED
 
     @property
     def timed_out(self) -> Tensor:
+        """Whether the step limit came first."""
         return self.codes == Status.TIMED_OUT
 
     @property

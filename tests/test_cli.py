@@ -94,3 +94,10 @@ def test_errors_are_one_line_with_a_failing_status(run, tmp_path, command, messa
     np.savez(tmp_path / "pickled.npz", b=np.array([{}], dtype=object))
     status, out, err = run(command)
     assert status in (1, 2) and not out and message in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize(("name", "algorithm"), [("spots", "levenberg-marquardt"), ("masses", "admm")])
+def test_a_quantile_is_added_to_the_default_claims_of_the_problem(name, algorithm):
+    problem, chosen = names.problem(name), ml.algorithms.catalogue.CLASSICAL[algorithm]()
+    usual, more = (ml.certify(problem, chosen, 60, claims=names.claims(None, shares)) for shares in (None, [0.5]))
+    assert list(more) == [*usual, "quantile_0.5"] and "convergence_conditions" not in usual

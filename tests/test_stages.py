@@ -47,6 +47,7 @@ def test_the_pac_bayes_stage_costs_under_two_percent_and_each_stage_is_reported(
 
 def test_a_draw_replaces_the_centre_where_the_certification_problems_teach_more(monkeypatch):
     monkeypatch.setattr(learner, "_PRIOR_WIDTH", 5.0)
+    monkeypatch.setattr(learner.PriorStages, "by_scores", lambda _, version, *rest: version)  # A poor centre.
     solver = ml.learn(scalar(t_max=100), Rate(dist.LogNormal(-1.5, 0.1)), effort=0.3, n_prior=8, n=3000)
     rate, about = solver.alpha["rate"].log()[None], solver.certificate.about
     ratio = solver.posterior.distribution.log_prob(rate) - solver.prior.distribution.log_prob(rate)

@@ -11,6 +11,9 @@ from markov_l2o import algorithms as a
 from markov_l2o.algorithms.classical.first_order import initial_rate
 from markov_l2o.engine.kernel import Kernel
 
+FROM_THE_PAPERS = ["quadratics", "rotated-quadratics", "lasso", "sparse-coding", "network", "network-minibatch", "deblurring"]
+"""The papers' classes, and two variants of them."""
+
 
 def instance(theta, i):
     return {key: value[i] for key, value in theta.items()}
@@ -55,6 +58,12 @@ def tuned(problem, n=50, seconds=False):
         return Kernel(problem, algorithm, detailed=False).price.of(mean) if seconds else mean
 
     return {name: min(grid, key=steps) if len(grid) > 1 else grid[0] for name, grid in grids(problem).items()}
+
+
+def quickest(solver):
+    """The name of the quickest tuned classical method, and the solver's timing beside it."""
+    timings = {name: solver.time(method) for name, method in tuned(solver.problem, seconds=True).items()}
+    return min(timings.items(), key=lambda item: item[1].speed_up)
 
 
 class _Done(Exception):

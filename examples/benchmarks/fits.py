@@ -84,7 +84,7 @@ def benchmark(name):
         peer, answers = best_time(lambda: np.array([scipy_fit(curve) for curve in y[:FOR_SCIPY]]))
         losses = np.array([np.sum((function(p) - curve) ** 2) / 2 for p, curve in zip(answers, y, strict=False)])
     same = (np.abs(answers - found.x[:FOR_SCIPY].numpy()) < 0.01 * errors[:FOR_SCIPY].numpy()).all(1)
-    better = ~same & (found.loss[:FOR_SCIPY].numpy() < losses)
+    as_low = ~(found.loss[:FOR_SCIPY].numpy() > (1 + 1e-6) * losses)
     each, per_core = 1e6 * ours / N, peer / FOR_SCIPY / (ours / N * torch.get_num_threads())
     certified = (f"{solver.certificate[claim].bound:.4f}" for claim in ("solved", "quality"))
     row(
@@ -92,7 +92,7 @@ def benchmark(name):
         each,
         1e6 * peer / FOR_SCIPY,
         per_core,
-        f"{same.mean():.3f}, {better.mean():.3f}",
+        f"{same.mean():.3f}, {as_low.mean():.3f}",
         ours / theirs,
         *certified,
         learning,
@@ -109,7 +109,7 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e6)
 """
 
 if __name__ == "__main__":
-    columns = "µs a fit", "leastsq, µs", "Times leastsq, for each core", "Same answer, better answer", "Over classical"
+    columns = "µs a fit", "leastsq, µs", "Times leastsq, for each core", "Same answer, loss as low", "Over classical"
     header("Model", *columns, "Solved ≥", "As good ≥", "Learning, s")
     for name in sys.argv[1:] or MODELS:
         benchmark(name)

@@ -70,10 +70,10 @@ def misses_of_certify(repetitions, delta):
 
 
 def misses_of_learn(repetitions, delta):
-    """The whole pipeline, in turn with a trained prior and with a finite family."""
+    """The whole pipeline, in turn with a trained prior and with a finite family. Its solvers solve every problem."""
     methods = [{"n_prior": 20, "effort": 0.2}, {"n_prior": 0, "guide": ml.guides.Finite(size=8)}]
     solvers = (
-        ml.learn(PROBLEM, Descent(), n=100, delta=delta, seed=i, claims=CLAIMS[i % 3], **methods[i % 2])
+        ml.learn(PROBLEM, Descent(), n=100, delta=delta, seed=i, claims=CLAIMS[i % 2 * 2], **methods[i // 2 % 2])
         for i in range(repetitions)
     )
     return sum(wrong(solver.certificate, float(solver.alpha["rate"])) for solver in solvers)

@@ -21,8 +21,8 @@ from timing import best_time, header, row
 import markov_l2o as ml
 from markov_l2o.problems.catalogue import CATALOGUE
 
-CLASSES = {name: (entry.make, {"n_prior": entry.n_prior, "n": entry.n}) for name, entry in CATALOGUE.items()}
-CLASSES |= {make().name: (make, {}) for make in (classes.large_lasso, classes.ridge, classes.logistic, classes.control)}
+CLASSES = {name: CATALOGUE[name].make for name in baselines.FROM_THE_PAPERS}
+CLASSES["large-lasso"] = classes.large_lasso
 BATCH, ALONE = 10_000, 1000
 SLOW = {"deblurring": 500, "network-minibatch": 2000}
 """These are timed on fewer instances, and scaled."""
@@ -79,33 +79,22 @@ def exported(solver, instances):
     return 1e6 * best_time(partial(function, ctypes.c_void_p(table.ctypes.data), len(table)))[0] / len(table)
 
 
-def classical(problem, theta, instances):
-    """Our quickest tuned classical method, on the same engine: its name, and its microseconds alone and in a batch."""
-    results = []
-    for name, method in baselines.tuned(problem).items():
-        solver = ml.learn(problem, method, n_prior=0, n=10, claims=["solved"])
-        if solver.solve(some := baselines.instance(theta, slice(200))).solved.double().mean() > 0.5:
-            batch = 1e6 * best_time(partial(solver.solve, some))[0] / 200
-            results.append((batch, np.median(one_by_one(solver.solve, instances[:100])), name))
-    return min(results)
-
-
 def compare(name):
-    (make, sizes), n = CLASSES[name], SLOW.get(name, BATCH)
-    problem = make()
-    learning, solver = best_time(partial(ml.learn, problem, **sizes), 1)
+    problem, n = CLASSES[name](), SLOW.get(name, BATCH)
+    learning, solver = best_time(partial(ml.learn, problem), 1)
     theta = ml.sample(problem, solver, n, seed=9, keep=["theta"]).theta
     arrays = {key: value.numpy() for key, value in theta.items()}
     instances = [baselines.instance(arrays, i) for i in range(min(ALONE, n // 5))]
 
     alone, batch = one_by_one(solver.solve, instances), best_time(partial(solver.solve, theta))[0] * BATCH / n
-    their_batch, their_alone, peer = classical(problem, theta, instances)
-    peers = [f"{their_alone:.0f} ({peer})", their_batch * BATCH / 1e6, "", ""]
+    peer, timing = baselines.quickest(solver)
+    peers = [f"{1 / timing.speed_up:.2f} ({peer})", "", ""]
     if problem.penalty is not None:
         theirs = one_by_one(coordinate_descent(problem, instances), instances)
-        peers[2:] = f"{np.median(theirs):.0f}, {theirs.mean():.0f}", theirs.mean() * BATCH / 1e6
+        peers[1:] = f"{np.median(theirs):.0f}, {theirs.mean():.0f}", theirs.mean() * BATCH / 1e6
     in_c = "" if problem.rows else exported(solver, instances)
-    row(name, np.median(alone), alone.mean(), np.quantile(alone, 0.99), batch, in_c, *peers, learning)
+    certified = solver.certificate["stopping_time"].bound, solver.certificate.n
+    row(name, np.median(alone), alone.mean(), np.quantile(alone, 0.99), batch, in_c, *peers, learning, *certified)
 
 
 if __name__ == "__main__":
@@ -116,11 +105,12 @@ if __name__ == "__main__":
         "99th percentile, µs",
         "10,000 instances, s",
         "Exported C, mean µs",
-        "Our best classical: one, µs",
-        "10,000, s",
+        "Over our best classical",
         "scikit-learn: median and mean, µs",
         "10,000, s",
         "Learning, s",
+        "Certified mean steps",
+        "n",
     )
     for name in sys.argv[1:] or CLASSES:
         compare(name)

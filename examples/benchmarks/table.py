@@ -1,33 +1,22 @@
-"""The main table: `markov-l2o learn NAME` on three seeds, beside tuned classical methods, with a figure for each class.
+"""The papers' experiments at the papers' n, beside tuned classical methods, with a figure for each class.
 
 python examples/benchmarks/table.py [NAME ...]
 """
 
 import math
-import shutil
 import sys
 from pathlib import Path
 
 import baselines
 from matplotlib.figure import Figure
-from timing import command, header, row
+from timing import best_time, header, row
 
 import markov_l2o as ml
 from markov_l2o.certificates.certificate import outwards
 from markov_l2o.problems.catalogue import CATALOGUE
 
-ROOT = Path(__file__).parents[2]
-RESULTS = ROOT / "build" / "benchmarks"
-SEEDS = (0, 1, 2)
-FEWEST_STEPS = ("lasso", "sparse-coding")
-
-
-def learned(name, seed, *options):
-    """The solver and the seconds of the whole command."""
-    folder = RESULTS / "-".join([name, *options[1:]]) / str(seed)
-    shutil.rmtree(folder, ignore_errors=True)
-    seconds = command("learn", name, "--seed", seed, "--out", folder, *options)[0]
-    return ml.load(folder / "solver.safetensors", CATALOGUE[name].make()), seconds
+FIGURES = Path(__file__).parents[2] / "docs" / "figures"
+CLAIMS = ["stopping_time", "solved", "rate", "convergence_conditions"]
 
 
 def gap_ratio(certificate):
@@ -40,36 +29,20 @@ def gap_ratio(certificate):
 
 
 def benchmark(name):
-    problem, n = CATALOGUE[name].make(), 200 if name == "deblurring" else 1000
-    classical, means = baselines.classical_steps(problem, baselines.tuned(problem), min(n, 400), seed=100)
+    entry, fresh = CATALOGUE[name], 100 if name == "deblurring" else 400
+    problem = entry.make()
+    classical, means = baselines.classical_steps(problem, baselines.tuned(problem), fresh, seed=100)
     against = ", ".join(f"{method} {steps:.0f}" for method, steps in sorted(means.items(), key=lambda item: item[1]))
-    for options in [(), ("--algorithm", "proximal-newton")][: 1 + (name in FEWEST_STEPS)]:
-        for seed in SEEDS[:1] if options else SEEDS:
-            solver, seconds = learned(name, seed, *options)
-            runs, certificate = ml.sample(problem, solver, n, seed=100, keep=["residual"]), solver.certificate
-            ratio, papers = gap_ratio(certificate)
-            bounds = [
-                outwards(certificate[claim].bound, upper=claim in ("stopping_time", "rate")) for claim in certificate
-            ]
-            fresh = float(runs.stopping_time.mean())
-            row(
-                " ".join([name, *options[1:]]),
-                seed,
-                *bounds,
-                fresh,
-                against if not seed else "",
-                papers,
-                ratio,
-                round(seconds),
-            )
-            if not seed and not options:
-                ml.plot.summary(runs, certificate, classical, figure=Figure()).savefig(
-                    ROOT / f"docs/figures/{name}.png", dpi=90
-                )
+    seconds, solver = best_time(lambda: ml.learn(problem, n_prior=entry.n_prior, n=entry.n, claims=CLAIMS), 1)
+    runs, certificate = ml.sample(problem, solver, fresh, seed=100, keep=["residual"]), solver.certificate
+    bounds = [outwards(certificate[claim].bound, upper=claim in ("stopping_time", "rate")) for claim in CLAIMS]
+    ratio, papers = gap_ratio(certificate)
+    row(name, entry.n, *bounds, float(runs.stopping_time.mean()), against, papers, ratio, seconds)
+    ml.plot.summary(runs, certificate, classical, figure=Figure()).savefig(FIGURES / f"{name}.png", dpi=90)
 
 
 if __name__ == "__main__":
     columns = "Mean steps ≤", "Solved ≥", "Rate ≤", "Conditions ≥", "Fresh mean", "Tuned classical means"
-    header("Class", "Seed", *columns, "Papers' theorem", "Gap ratio", "Seconds")
-    for name in sys.argv[1:] or CATALOGUE:
+    header("Class", "n", *columns, "Papers' theorem", "Gap ratio", "Seconds")
+    for name in sys.argv[1:] or baselines.FROM_THE_PAPERS:
         benchmark(name)

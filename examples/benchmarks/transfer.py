@@ -11,12 +11,11 @@ import markov_l2o as ml
 
 def benchmark(problem):
     learning, solver = best_time(lambda: ml.learn(problem), 1)
-    timings = {name: solver.time(method) for name, method in baselines.tuned(problem, seconds=True).items()}
-    best = min(timings, key=lambda name: timings[name].speed_up)
+    best, timing = baselines.quickest(solver)
     chosen = getattr(solver.algorithm, "inner", solver.algorithm)
     parts = [chosen.label(), type(chosen.basis).__name__.lower() if hasattr(chosen, "basis") else ""]
     label = ", ".join(filter(None, [*parts, "start" * (chosen is not solver.algorithm)]))
-    timing, steps = timings[best], solver.certificate["stopping_time"].bound
+    steps = solver.certificate["stopping_time"].bound
     row(problem.name, label, learning, steps, 1e6 * timing.seconds, best, 1 / timing.speed_up)
 
 

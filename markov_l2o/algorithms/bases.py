@@ -104,7 +104,7 @@ def _entries(curvature: Tensor) -> Alpha:
 
 
 class Diagonal(Basis):
-    """The coordinates themselves."""
+    """A preconditioner with one scale for each coordinate. It is the cheapest, at d operations a product."""
 
     def rotated(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
         return vector
@@ -143,7 +143,10 @@ def _cosines(size: int) -> NDArray[np.float64]:
 
 
 class Dense(Basis):
-    """The eigenvectors of the mean Hessian, which are the entry `basis` of α."""
+    """A preconditioner along the eigenvectors of the class's mean Hessian, which are the entry `basis` of α.
+
+    It suits coupled coordinates, at d² operations a product, up to 2,000 dimensions.
+    """
 
     def fits(self, problem: Problem) -> bool:
         return problem.dimension <= DENSE_LIMIT

@@ -20,11 +20,8 @@ def with_reference(question: Quality, like: Kernel) -> Quality:
 
 
 def asked(claims: Claims, baseline: Algorithm | Deploys | None, kernel: Kernel, method: Method) -> dict[str, Question]:
-    """Fits get the claim `quality` by default."""
     problem = kernel.problem
     questions = as_questions(claims, problem, method)
-    if claims is None and problem.squares is not None and not (problem.rule.is_never or problem.is_primal_dual):
-        questions["quality"] = Quality()
     if baseline is not None:
         rival = Kernel(problem, as_algorithm(baseline), device=kernel.device, engine=kernel.forced)
         questions["speed_up"] = SpeedUp(rival)

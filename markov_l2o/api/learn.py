@@ -14,7 +14,7 @@ from pyro.optim import PyroOptim
 from .. import objectives
 from ..algorithms.catalogue import default_algorithm, default_menu
 from ..certificates.data_split import split
-from ..certificates.issuing import Askable, Certification, Claims, as_objective
+from ..certificates.issuing import Askable, Certification, Claims, as_objective, has_defaults
 from ..certificates.quality import Quality
 from ..engine.kernel import Engine, Kernel
 from ..engine.memory import require_memory
@@ -135,7 +135,7 @@ def learn(
         slow,
         seed,
         quality,
-        claims is None,
+        has_defaults(claims),
     )
     name = digest(
         job, data.test.seed, data.test.n, grows, n_prior, float(effort), sorted(data.used.instances), engine, slow

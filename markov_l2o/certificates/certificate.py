@@ -94,6 +94,7 @@ class Certificate(Mapping[str, Claim]):
         return _replace(head | self.about | {"notes": list(self.notes)}, math.inf, None)
 
     def to_json(self) -> str:
+        """`to_dict()` as JSON text."""
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
 
     @classmethod

@@ -74,13 +74,20 @@ def as_objective(claim: Askable) -> Average:
 def _default(problem: Problem) -> Sequence[str]:
     """The rate and the convergence conditions follow the loss, which a primal-dual run need not lower.
 
-    The conditions also ask for a small gradient, which has units.
+    The conditions also ask for a small gradient, which has units. Fits may have several minima, and so get `quality`.
     """
-    if problem.rule.is_unit_free:
-        return [name for name in DEFAULT if name != "convergence_conditions"]
-    if not problem.is_primal_dual:
-        return DEFAULT
-    return "stopping_time", "solved", *["infeasible"] * (problem.constraints is not None), "budget"
+    if problem.is_primal_dual:
+        return "stopping_time", "solved", *["infeasible"] * (problem.constraints is not None), "budget"
+    names = [name for name in DEFAULT if not (problem.rule.is_unit_free and name == "convergence_conditions")]
+    return names + ["quality"] * (problem.squares is not None and not problem.rule.is_never)
+
+
+def _listed(claims: Claims) -> list[Any]:
+    return ["default"] if claims is None else [claims] if isinstance(claims, Askable) else list(claims)
+
+
+def has_defaults(claims: Claims) -> bool:
+    return not isinstance(claims, Mapping) and "default" in _listed(claims)
 
 
 def as_questions(claims: Claims, problem: Problem, method: Method) -> dict[str, Question]:
@@ -88,7 +95,7 @@ def as_questions(claims: Claims, problem: Problem, method: Method) -> dict[str, 
     if isinstance(claims, Mapping):
         named = [(name, as_question(claim)) for name, claim in claims.items()]
     else:
-        listed = _default(problem) if claims is None else [claims] if isinstance(claims, Askable) else claims
+        listed = [each for claim in _listed(claims) for each in (_default(problem) if claim == "default" else [claim])]
         named = [(question.name, question) for question in map(as_question, listed)]
     if not named or len(dict(named)) < len(named):
         raise ValueError("claims must not be empty or share a name; a dict gives each its own")

@@ -37,7 +37,10 @@ class Theorem(ABC):
 
 @dataclass(frozen=True)
 class Hedged(Theorem):
-    """The default bound (M), with half of its weight on `gamma`."""
+    """The default bound on a mean, which adapts to the variance by mixing Catoni's bound over its parameter γ.
+
+    Half of its weight is on `gamma`, by default the best one on other problems. It is (M) in docs/certificates.md.
+    """
 
     gamma: float | None = None
 
@@ -84,7 +87,10 @@ class Hoeffding(Theorem):
 
 @dataclass(frozen=True)
 class Catoni(Theorem):
-    """The papers' convergence theorem."""
+    """The papers' convergence theorem, for the probability of an event (arXiv 2410.07704).
+
+    Its λ is `lam`, or else the best one on other problems. `ml.bounds.catoni` has the formula.
+    """
 
     lam: float | None = None
 

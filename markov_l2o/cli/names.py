@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from .. import objectives
 from ..algorithms.catalogue import CLASSICAL, LEARNED
 from ..certificates.budgets import ErrorQuantile, Quantile
-from ..certificates.issuing import DEFAULT
 from ..interface.algorithm import Algorithm, as_algorithm
 from ..interface.problem import Problem
 from ..problems.catalogue import CATALOGUE
@@ -105,7 +104,7 @@ def claims(specs: list[str] | None, quantiles: list[float] | None) -> list[Any] 
                 raise ValueError(f"{spec!r} needs a share after the colon, as in {kind}:0.99")
             found.append((Quantile if kind == "quantile" else ErrorQuantile)(float(level)))
         else:
-            found += DEFAULT if spec == "default" else [_defined(spec) if ".py:" in spec else spec]
+            found.append(_defined(spec) if ".py:" in spec else spec)
     return found + [Quantile(p) for p in quantiles or []]
 
 

@@ -74,10 +74,12 @@ class ELBO(pyro.infer.ELBO):
         return -(self._pathwise(model, sites) if gradient == "pathwise" else self._score(model, guide, n))
 
     def loss(self, model: BoundModel, guide: Guide, n: int = 32) -> float:
+        """An estimate of minus the ELBO from n problems, with no gradients."""
         with torch.no_grad():
             return float(self.differentiable_loss(model, guide, n))
 
     def loss_and_grads(self, model: BoundModel, guide: Guide, n: int = 32) -> float:
+        """The same estimate, whose gradient is added to the guide's parameters. `pyro.infer.SVI` calls it."""
         loss = self.differentiable_loss(model, guide, n)
         if loss.requires_grad:
             loss.backward()

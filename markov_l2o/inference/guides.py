@@ -73,7 +73,7 @@ def _location_and_scale(centre: Tensor, spread: Tensor, width: float = 1.0) -> t
 
 @dataclass(frozen=True)
 class DiagonalGaussian(Family):
-    """Independent normal laws in unconstrained coordinates. They start at the prior, with `width` times its spread."""
+    """Independent normal distributions in unconstrained coordinates. They start at the prior, with `width` times its spread."""
 
     width: float = 1.0
 
@@ -83,7 +83,7 @@ class DiagonalGaussian(Family):
 
 @dataclass(frozen=True)
 class LowRankGaussian(Family):
-    """A normal law with a diagonal plus `rank` directions of correlation, in unconstrained coordinates."""
+    """A normal distribution with a diagonal plus `rank` directions of correlation, in unconstrained coordinates."""
 
     rank: int = 2
 

@@ -112,7 +112,10 @@ class Wrapper(Algorithm):
 
 @dataclass(frozen=True, eq=False)
 class Fixed(Wrapper):
-    """`inner` with its parameters held at `alpha`."""
+    """The algorithm `inner` with its parameters held at `alpha`, a dict like the one that its `prior` returns.
+
+    `data` records the problems that shaped α, so that no certificate uses them again.
+    """
 
     inner: Algorithm
     alpha: Alpha

@@ -75,7 +75,7 @@ def _weight_requirement(weight: Setting) -> dict[str, Callable[[Theta], Tensor]]
 
 
 def l1(weight: Setting) -> Penalty:
-    """Σ weight·|x|."""
+    """The penalty Σ weight·|x|, which makes solutions sparse. `weight` is a number, an array or a key of θ."""
     requires = _weight_requirement(weight)
 
     def value(x: Tensor, theta: Theta) -> Tensor:

@@ -235,6 +235,7 @@ class Problem:
 
     @property
     def requirements(self) -> dict[str, Callable[[Theta], Tensor]]:
+        """What must be true of each θ, in words, with a test of it: the problem's own conditions and its penalty's."""
         return {**self.requires, **(self.penalty.requires if self.penalty else {})}
 
     @property

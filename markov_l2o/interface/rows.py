@@ -72,5 +72,6 @@ class Rows:
         return pyro.sample("rows", Subset(self.count, self.batch))
 
     def select(self, theta: Theta, rows: Tensor) -> Theta:
+        """θ with only these rows of the entries that have rows."""
         entries = dict(dict.items(theta))  # This way, a θ that notes what is read does not take it for reading all.
         return entries | {key: theta[key][rows] for key in self.keys}

@@ -14,6 +14,7 @@ from .runs import Runs, Setting
 
 
 def runs_of(source: Runs | Trace) -> Runs:
+    """The runs that a trace of `ml.model` holds, or the runs themselves."""
     runs = source.nodes.get("_RETURN", {}).get("value") if isinstance(source, Trace) else source
     if not isinstance(runs, Runs):
         raise ValueError(

@@ -94,10 +94,12 @@ class Runs:
 
     @property
     def solved(self) -> Tensor:
+        """Whether the stopping rule was met."""
         return self.stats["status"] == Status.SOLVED
 
     @property
     def timed_out(self) -> Tensor:
+        """Whether the step limit came first."""
         return self.stats["status"] == Status.TIMED_OUT
 
     @property
@@ -107,10 +109,12 @@ class Runs:
 
     @property
     def infeasible(self) -> Tensor:
+        """Whether it was proved that no point meets the constraints."""
         return self.stats["status"] == Status.INFEASIBLE
 
     @property
     def unbounded(self) -> Tensor:
+        """Whether it was proved that the loss falls without end."""
         return self.stats["status"] == Status.UNBOUNDED
 
     @property
@@ -150,10 +154,12 @@ class Runs:
 
     @property
     def oracle_calls(self) -> Tensor:
+        """The calls that each run made to the oracle."""
         return self.stats["calls"].double()
 
     @property
     def final_loss(self) -> Tensor:
+        """The loss, with its penalty, at each run's last iterate."""
         return self.stats["loss"]
 
     @property

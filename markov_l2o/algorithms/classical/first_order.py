@@ -33,7 +33,10 @@ class Descent(NamedTuple):
 
 @dataclass(frozen=True)
 class GradientDescent(Algorithm):
-    """x ← x − rate·∇f(x)."""
+    """x ← prox(x − rate·∇f(x)) (Cauchy, 1847). Nothing is learned.
+
+    `rate` defaults to 1/L, where L is the problem's `smoothness` or else is estimated at the start, for 20 calls.
+    """
 
     rate: float | None = None
 
@@ -56,7 +59,10 @@ class Momentum(NamedTuple):
 
 @dataclass(frozen=True)
 class HeavyBall(Algorithm):
-    """x ← x − rate·∇f(x) + momentum·(x − previous x). Reference: Polyak (1964)."""
+    """x ← prox(x − rate·∇f(x) + momentum·(x − previous x)) (Polyak, 1964). Nothing is learned.
+
+    `rate` defaults to 1/L, as for `GradientDescent`.
+    """
 
     rate: float | None = None
     momentum: float = 0.9
@@ -102,6 +108,9 @@ class Nesterov(Algorithm):
 
 @dataclass(frozen=True)
 class FISTA(Nesterov):
-    """Beck and Teboulle's accelerated proximal gradient method, with adaptive restart."""
+    """x⁺ = prox(y − rate·∇f(y)) and y⁺ = x⁺ + (t − 1)/t⁺·(x⁺ − x), where t⁺ = (1 + √(1 + 4t²))/2.
+
+    It is `Nesterov` with restart. Reference: Beck and Teboulle, SIAM Journal on Imaging Sciences 2 (2009).
+    """
 
     restart: bool = True

@@ -25,7 +25,11 @@ class Search(NamedTuple):
 
 @dataclass(frozen=True)
 class LBFGS(Algorithm):
-    """Limited-memory BFGS (Liu and Nocedal, 1989) with a backtracking search. Each trial point is one step."""
+    """Limited-memory BFGS (Liu and Nocedal, 1989): x ← x − length·H·∇f(x). Nothing is learned.
+
+    H is (sᵀy/yᵀy)·I, updated to map each of the last `memory` changes y of the gradient to its move s. The length
+    is 1, and shrinks until the loss falls. Each trial point is one step.
+    """
 
     memory: int = 10
 
@@ -61,7 +65,12 @@ class Conjugate(NamedTuple):
 
 @dataclass(frozen=True)
 class ConjugateGradients(Algorithm):
-    """Hestenes and Stiefel's method, for quadratic losses. One gradient call gives the product with the Hessian."""
+    """For quadratic losses (Hestenes and Stiefel, 1952). With the gradient g and the Hessian H,
+
+        x ← x − (gᵀd/dᵀHd)·d;    d ← −g⁺ + (g⁺ᵀHd/dᵀHd)·d.
+
+    One gradient call gives the product Hd. Nothing is learned.
+    """
 
     def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Conjugate:
         require_smooth(self, oracle.problem)

@@ -27,7 +27,7 @@ class Velocity(NamedTuple):
 
 @dataclass(frozen=True)
 class SGD(MiniBatch):
-    """v ← momentum·v + g and x ← prox(x − rate·v), where g is the mini-batch gradient."""
+    """v ← momentum·v + g and x ← prox(x − rate·v), where g is the mini-batch gradient (Robbins and Monro, 1951)."""
 
     rate: float = 1e-3
     momentum: float = 0.0

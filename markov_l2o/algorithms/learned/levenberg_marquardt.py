@@ -16,6 +16,7 @@ _MOST_EXAMPLES = 32
 class LearnedLevenbergMarquardt(LevenbergMarquardt):
     """Levenberg-Marquardt with a learned first damping λ, a learned pace at which λ falls, and a learned scaling D.
 
+    A step solves (JᵀJ + λD)·s = −Jᵀr, as in `LevenbergMarquardt` (Moré, 1978).
     D is at least a learned share of the diagonal that JᵀJ has at the solutions of prior problems, so a parameter that
     hardly matters at the start cannot run away. It forgets earlier, longer columns at a learned rate. `learn` wraps it
     in `LearnedStart`, which predicts the start from the data.

@@ -16,10 +16,13 @@ from ..parameters import normal
 
 @dataclass(frozen=True)
 class CoordinatewiseNetwork(Algorithm):
-    """Heavy ball in which one small network sets the step size and the momentum of each coordinate.
+    """Heavy ball in which one small network sets the step size and the momentum of each coordinate i:
 
-    It sees the coordinate's gradient and last move, each divided by its norm, their product, and the log ratio of the
-    norms. Its output starts at zero. With a penalty, the step of length 1/L is proximal.
+        x_i ← x_i − exp(rate + weights_i + a_i)·∇_i f(x)/L + sigmoid(momentum + b_i)·(x_i − previous x_i).
+
+    The network gives (a_i, b_i) from the coordinate's gradient and last move, each divided by its norm, their product,
+    and the log ratio of the norms. Its output starts at zero, and it is learned with `rate`, `weights` and `momentum`.
+    With a penalty, the step of length 1/L is proximal. It follows the rules of Sucker and Ochs, arXiv 2408.11629.
     """
 
     width: int = 24

@@ -35,6 +35,8 @@ class NeuralSecant(Algorithm):
     The network sees how the last step's change in the loss and in the slope compared with what was predicted, how long
     the new step is beside the last and beside the loss, and the step number. So whether the loss falls is up to what
     was learned. The first step is a learned share of Polyak's, which suits losses whose least value is near 0.
+
+    The network and the preconditioner are learned. It is meant for the experiments of arXiv 2410.07704.
     """
 
     memory: int = 32

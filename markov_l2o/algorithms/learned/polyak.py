@@ -28,10 +28,12 @@ class PolyakState(NamedTuple):
 
 @dataclass(frozen=True)
 class AveragedPolyak(MiniBatch):
-    """Preconditioned heavy ball on mini-batches, with Polyak's step size and an averaged iterate.
+    """Preconditioned heavy ball on mini-batches, with Polyak's step size (arXiv 2406.04142) and an averaged iterate:
 
-    The step is rate·|f|/(gᵀPg), from running means over mini-batches, and decays slowly. P is a learned power of the
-    curvature in `basis`, with one more scale for each tensor of a start that is a dict.
+        v ← momentum·v − (1 − momentum)·rate/(1 + decay·t)·|f|/(gᵀPg)·Pg;    z ← z + v;    x ← x + (average/t)·(z − x).
+
+    f and g are taken at z, and |f| and gᵀPg are running means. P is a power of the curvature in `basis`, with one more
+    scale for each tensor of a start that is a dict. The named constants, the means' memory and P are learned.
     """
 
     basis: Basis = field(default_factory=Diagonal)

@@ -22,7 +22,8 @@ class PreconditionedGradientDescent(Algorithm):
     """x ← x − P·∇f(x), where α is the matrix P.
 
     P is written rate·H^(−1/2)·(I + W)·H^(−1/2), so that the learned matrix W has no units. H is the mean Hessian of
-    prior problems. Without those it is L·I for a declared smoothness L, or else 100·I.
+    prior problems. Without those it is L·I for a declared smoothness L, or else 100·I. `rate` and W are
+    learned. It follows Sucker and Ochs' talk on their Markovian model (arXiv 2408.11629).
     """
 
     def prior(self, problem: Problem) -> Alpha:

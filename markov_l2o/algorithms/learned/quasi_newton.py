@@ -37,13 +37,23 @@ class QuasiNewtonState(NamedTuple):
 
 @dataclass(frozen=True)
 class QuasiNewton(Algorithm):
-    """L-BFGS whose initial matrix is a learned preconditioner, diagonal in `basis`, with one gradient call a step.
+    """L-BFGS (Liu and Nocedal, 1989) from a learned preconditioner P, with one gradient call a step:
 
-    A small network scales each step from features that do not depend on the loss's units. A trial point that raises
-    the loss is rejected. Where the loss proves quadratic along a step, the next one starts from the exact minimum on
-    that line at no cost, so that on a quadratic this is preconditioned conjugate gradients. `memory` defaults to 16
-    pairs, or 4 above 1,024 dimensions. If the prior problems' solutions lie close together, the first step
-    goes to their mean. `edges` adds longer steps where x, a picture, jumps.
+        x ← x − stride·H·∇f(x), where H is boost·scale·P, updated by the last `memory` pairs of secants.
+
+    A trial point that raises the loss is rejected. Where the loss proves quadratic along a step, the next one starts
+    from the exact minimum on that line at no cost, so that on a quadratic this is preconditioned conjugate gradients.
+    `memory` defaults to 16 pairs, or 4 above 1,024 dimensions. `edges` adds longer steps where x, a picture, jumps.
+
+    What is learned, by the name of its site:
+
+    damping, power, weights: P is diagonal in `basis`: exp(weights) over the damped curvature to that power.
+    first: the log length of the first step. If solutions cluster, that step is the measured `jump` to their mean.
+    stride, boost: the logs of those two factors.
+    hidden, output, late: with `network`, a small network adds to both logs, from features that have no units. As a
+        run ages, the two numbers `late` take its place.
+    blend, retention: where `scale` lies between Barzilai and Borwein's two steps, and how slowly it may fall.
+    quadratic: the log of the misfit below which the loss counts as quadratic along a step.
     """
 
     basis: Basis = field(default_factory=Diagonal)

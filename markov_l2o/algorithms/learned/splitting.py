@@ -127,7 +127,13 @@ class _Splitting(Algorithm):
 
 @dataclass(frozen=True)
 class ProximalSplitting(_Splitting):
-    """Cheap steps: B is one learned matrix, diagonal in `basis`, times a scale that each run adapts."""
+    """x ← about argmin_u ∇f(x)ᵀ(u − x) + ½(u − x)ᵀB(u − x) + h(u), for a loss f with a penalty h.
+
+    B is the class's mean curvature, diagonal in `basis`, times a scale that each run adapts. The minimum is sought by
+    so many `sweeps` of Douglas-Rachford splitting (Lions and Mercier, 1979), which go on from the last step's. Anderson
+    mixing extrapolates, and x moves only if the objective falls. Learned are the splitting's ρ (`rho`, and `balance`
+    for how it follows the size of the dual), its `relax`ation, the ridge of the `mixing`, and how quickly B `rescale`s.
+    """
 
     basis: Basis = field(default_factory=Dense)
     sweeps: int = 12
@@ -155,7 +161,11 @@ class ProximalSplitting(_Splitting):
 
 @dataclass(frozen=True)
 class ProximalNewton(_Splitting):
-    """The fewest steps: each run refines its own dense B by BFGS updates, and a step costs a d × d inverse."""
+    """`ProximalSplitting`, where each run refines its own dense B: B ← B + yyᵀ/sᵀy − BssᵀB/sᵀBs.
+
+    s is the last move, and y the change of the gradient. It takes the fewest steps, but each costs a d × d inverse.
+    The same parameters are learned. Reference: Lee, Sun and Saunders, arXiv 1206.1623.
+    """
 
     basis: Basis = field(default_factory=Dense)
     sweeps: int = 32

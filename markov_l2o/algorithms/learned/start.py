@@ -96,8 +96,8 @@ class LearnedStart(Wrapper):
     """`inner`, from x₀ = prox(start + b + W·θ) wherever that has a lower objective than the given start.
 
     W and b are fitted by ridge regression to the solutions of prior problems. Up to 12 unknowns also get terms
-    of second order in W·θ. Only entries of θ that the loss or the
-    penalty reads are used. Comparing the two starts costs one more oracle call.
+    of second order in W·θ. Only entries of θ that the loss or the penalty reads are used. Comparing the two starts
+    costs one more oracle call. On learned warm starts, see Sambharya and others, arXiv 2309.07835.
 
     Where the class has several minima, the best of `guesses` typical solutions competes too, for one call each.
     """
