@@ -9,7 +9,9 @@ import matplotlib
 import numpy as np
 import pytest
 
+import markov_l2o as ml
 from markov_l2o import cli
+from markov_l2o.cli import names
 
 TOYS = Path(__file__).with_name("toys.py")
 

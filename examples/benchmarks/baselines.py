@@ -11,7 +11,8 @@ from markov_l2o import algorithms as a
 from markov_l2o.algorithms.classical.first_order import initial_rate
 from markov_l2o.engine.kernel import Kernel
 
-FROM_THE_PAPERS = ["quadratics", "rotated-quadratics", "lasso", "sparse-coding", "network", "network-minibatch", "deblurring"]
+FROM_THE_PAPERS = ["quadratics", "rotated-quadratics", "lasso", "sparse-coding"]
+FROM_THE_PAPERS += ["network", "network-minibatch", "deblurring"]
 """The papers' classes, and two variants of them."""
 
 

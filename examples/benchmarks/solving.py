@@ -31,7 +31,7 @@ SLOW = {"deblurring": 500, "network-minibatch": 2000}
 def coordinate_descent(problem, instances):
     """scikit-learn's inner routine with the Gram matrix ready, at the loosest power of ten that solves 95%."""
     zero, b = torch.zeros(problem.dimension).double(), instances[0]["b"]
-    matrix = np.array(torch.func.jacrev(lambda b: -torch.func.grad(problem.loss)(zero, {"b": b}))(torch.tensor(b)))
+    matrix = torch.func.jacrev(lambda b: -torch.func.grad(problem.loss)(zero, {"b": b}))(torch.tensor(b)).numpy().copy()
     gram, generator = np.ascontiguousarray(matrix @ matrix.T), np.random.RandomState(0)
 
     def solve(tolerance, screening, theta):

@@ -73,7 +73,7 @@ def _location_and_scale(centre: Tensor, spread: Tensor, width: float = 1.0) -> t
 
 @dataclass(frozen=True)
 class DiagonalGaussian(Family):
-    """Independent normal distributions in unconstrained coordinates. They start at the prior, with `width` times its spread."""
+    """Independent normals in unconstrained coordinates. They start at the prior, with `width` times its spread."""
 
     width: float = 1.0
 
