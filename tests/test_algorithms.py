@@ -1,5 +1,7 @@
 """Each algorithm against an outside implementation or solver."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -191,3 +193,19 @@ def test_the_safeguard_converges_whatever_it_wraps(update):
 def test_the_safeguard_costs_the_default_solver_no_calls(ridge_solver):
     plain, guarded = (ml.sample(ridge(), method, 100) for method in (ridge_solver, a.Safeguard(ridge_solver)))
     assert torch.equal(ml.functionals.oracle_calls(plain), ml.functionals.oracle_calls(guarded))
+
+
+@pytest.mark.parametrize("coupled", [True, False])
+def test_the_low_rank_basis_is_orthonormal_and_begins_with_the_most_curved_eigenvectors(coupled):
+    factors = torch.randn(20, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    hessian = torch.linspace(2, 1, 20).double().diag() + coupled * factors @ factors.T
+    ends, identity = torch.ones(4, 20).double(), torch.eye(20).double()
+    problem = ml.Problem(
+        {"c": torch.arange(4.0)}, lambda x, _: x @ hessian @ x / 2, start=ends[0], stop=ml.stop.never(), t_max=1
+    )
+    examples = SimpleNamespace(start=0 * ends, end=ends, gradients=lambda x: x @ hessian)
+    alpha = (basis := ml.algorithms.LowRank(rank=3)).calibrate(problem, examples)
+    q = basis.rotated(alpha, problem, identity)
+    torch.testing.assert_close(basis.unrotated(alpha, problem, q), identity)
+    torch.testing.assert_close(alpha["curvature"], (q.T @ hessian @ q).diagonal())
+    torch.testing.assert_close(alpha["curvature"][:3], torch.linalg.eigvalsh(hessian).flip(0)[:3])

@@ -1,6 +1,6 @@
 """Classical and learned algorithms, written on the public interface as a user would."""
 
-from .bases import Cosine, Dense, Diagonal
+from .bases import Cosine, Dense, Diagonal, LowRank
 from .classical.admm import ADMM
 from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
 from .classical.levenberg_marquardt import LevenbergMarquardt
@@ -40,6 +40,7 @@ __all__ = [
     "LearnedLevenbergMarquardt",
     "LearnedStart",
     "LevenbergMarquardt",
+    "LowRank",
     "MessagePassing",
     "Nesterov",
     "NeuralSecant",

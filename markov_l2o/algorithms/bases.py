@@ -162,11 +162,51 @@ class Dense(Basis):
         return super().uncalibrated(problem) | {"basis": torch.eye(problem.dimension)}
 
     def _curvature(self, problem: Problem, examples: Examples) -> Alpha:
-        d = problem.dimension
-        count = min(len(examples.end), _MOST_EXAMPLES, max(2, 2**23 // d**2))
-        hessian = _responses(examples, torch.eye(d, dtype=problem.dtype).expand(count, d, d)).mean(0)
-        values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
-        return _entries(values.abs()) | {"basis": vectors.contiguous()}
+        values, vectors = _spectrum(problem, examples)
+        return _entries(values) | {"basis": vectors.contiguous()}
+
+
+@dataclass(frozen=True)
+class LowRank(Basis):
+    """A preconditioner along the `rank` most curved eigenvectors of the mean Hessian, and nearly diagonal in the rest.
+
+    The basis is the product of their Householder reflections, I − V·Wᵀ (Bischof and Van Loan, 1987), whose factors are
+    the entries `reflectors` and `reflected` of α. So a product takes 2·rank·d operations, and not d² as with `Dense`.
+    """
+
+    rank: int = 16
+
+    def fits(self, problem: Problem) -> bool:
+        return self.rank < problem.dimension <= DENSE_LIMIT
+
+    def rotated(self, alpha: Alpha, problem: Problem, vector: Tensor) -> Tensor:
+        return vector - (vector @ alpha["reflectors"]) @ alpha["reflected"].T
+
+    def unrotated(self, alpha: Alpha, problem: Problem, coefficients: Tensor) -> Tensor:
+        return coefficients - (coefficients @ alpha["reflected"]) @ alpha["reflectors"].T
+
+    def uncalibrated(self, problem: Problem) -> Alpha:
+        require_dense(problem)
+        shape = problem.dimension, min(self.rank, problem.dimension)
+        return super().uncalibrated(problem) | {"reflectors": torch.zeros(shape), "reflected": torch.zeros(shape)}
+
+    def _curvature(self, problem: Problem, examples: Examples) -> Alpha:
+        values, vectors = _spectrum(problem, examples)
+        packed, lengths = torch.geqrf(vectors[:, values.argsort(descending=True)[: self.rank]])
+        v = packed.tril(-1) + torch.eye(*packed.shape, dtype=packed.dtype)
+        overlaps = torch.eye(len(lengths), dtype=v.dtype) + lengths[:, None] * (v.T @ v).triu(1)
+        w = v @ torch.linalg.solve(overlaps, lengths.diag()).T
+        factors = {"reflectors": v.contiguous(), "reflected": w.contiguous()}
+        return _entries(values @ self.rotated(factors, problem, vectors.T).square()) | factors
+
+
+def _spectrum(problem: Problem, examples: Examples) -> tuple[Tensor, Tensor]:
+    """The absolute eigenvalues and the eigenvectors of the mean Hessian."""
+    d = problem.dimension
+    count = min(len(examples.end), _MOST_EXAMPLES, max(2, 2**23 // d**2))
+    hessian = _responses(examples, torch.eye(d, dtype=problem.dtype).expand(count, d, d)).mean(0)
+    values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
+    return values.abs(), vectors
 
 
 def without_flat_directions(entries: Alpha) -> Alpha:

@@ -11,7 +11,7 @@ from ..interface.oracle import Oracle
 from ..interface.problem import Problem
 from ..utils.isolation import seeded
 from ..utils.precision import Promote
-from .bases import Basis, Cosine, Dense, Diagonal
+from .bases import Basis, Cosine, Dense, Diagonal, LowRank
 from .classical import levenberg_marquardt
 from .classical.admm import ADMM
 from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nesterov
@@ -68,6 +68,9 @@ _GUESSES = 16, 128, 1024
 _NEWTON_LIMIT, _DENSE_FIRST = 256, 64
 """Dimensions up to which a run may keep its own matrix, and up to which a dense basis costs next to nothing."""
 
+_LOW_RANK_FROM = 128
+"""Above this dimension, a product with the low-rank basis costs under a quarter of one with the dense basis."""
+
 _UNEVEN = {"smooth": 1e3, "with a penalty": 4.0}
 """Ratios of scales from which scaled candidates enter the race. A smooth algorithm can precondition milder ones, but
 splitting takes one step size for all coordinates."""
@@ -115,7 +118,8 @@ def _candidates(problem: Problem, examples: Examples) -> list[Algorithm]:
     with seeded(0):
         scales = coordinate_scales(problem, examples)
     is_uneven = scales.max() / scales.min() > _UNEVEN["smooth" if problem.penalty is None else "with a penalty"]
-    kinds = (Dense, Diagonal) if problem.dimension <= _DENSE_FIRST else (Diagonal, Dense)
+    kinds: list[type[Basis]] = [Dense, Diagonal] if problem.dimension <= _DENSE_FIRST else [Diagonal, Dense]
+    kinds += [LowRank] * (problem.dimension > _LOW_RANK_FROM)
     bases: list[Basis] = [kind(scaled) for scaled in (True, False)[not is_uneven :] for kind in kinds]
     is_picture = Cosine().fits(problem) and len(problem.shapes) > 1
     bases += [Cosine()] if is_picture or not Dense().fits(problem) else []  # On a signal, it costs as much as Dense.
