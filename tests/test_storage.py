@@ -45,10 +45,17 @@ def test_a_file_of_format_1_still_opens_and_solves():
     assert ml.sample(solver.problem, solver.posterior, 5).solved.all()
 
 
-def test_files_of_format_2_still_open_and_solve():
-    solver = ml.load(DATA / "lasso-format-2.safetensors", ml.problems.lasso(12, 8))
+@pytest.mark.parametrize("name", ["spots", "masses"])
+def test_fits_and_controllers_of_format_3_still_open_and_solve(name):
+    solver = ml.load(DATA / f"{name}-format-3.safetensors", getattr(ml.problems, name)())
+    assert ml.sample(solver.problem, solver).stopping_time.mean() < solver.certificate["stopping_time"].bound < 200
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_files_of_formats_2_and_3_still_open_and_solve(version):
+    solver = ml.load(DATA / f"lasso-format-{version}.safetensors", ml.problems.lasso(12, 8))
     assert ml.sample(solver.problem, solver).stopping_time.mean() < solver.certificate["stopping_time"].bound < 15
-    solver = ml.load(DATA / "own-algorithm-format-2.safetensors", scalar(), NoisyMomentum())
+    solver = ml.load(DATA / f"own-algorithm-format-{version}.safetensors", scalar(), NoisyMomentum())
     assert ml.sample(scalar(), solver).stopping_time.mean() < solver.certificate["stopping_time"].bound < 30
 
 

@@ -49,6 +49,8 @@ def test_a_table_gives_the_clean_result(tmp_path, text):
         ("7,2,3,4\n5,6,7,8\n", "add a header"),
         ("a,b,c\n", "no rows"),
         ("\n\n", "empty"),
+        ("", "empty"),
+        ("id,a,b,c\nx,1,2,3\ny,4,5,6\nz,1,1,2\nTotal,6,8,11\n", "row 5, holds the sums"),
     ],
 )
 def test_an_unclear_table_names_the_cause(tmp_path, text, message):

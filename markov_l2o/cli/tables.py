@@ -45,7 +45,7 @@ def _cells(path: Path) -> pd.DataFrame:
         widths = {mark: Counter(map(len, csv.reader(lines, delimiter=mark))) for mark in _SEPARATORS}
         # Decimal commas split a line too, so a comma is the separator only if no semicolon or tab is.
         mark = next((mark for mark in _SEPARATORS if 2 * widths[mark][1] < len(lines)), ",")
-        width = max(line.count(mark) for line in io.StringIO(text)) + 1
+        width = max((line.count(mark) for line in io.StringIO(text)), default=0) + 1
         options: Any = {"header": None, "names": range(width), "dtype": str, "na_filter": False}
         cells = pd.read_csv(io.StringIO(text), sep=mark, skip_blank_lines=False, **options).fillna("")
     except UnicodeDecodeError as error:
@@ -109,6 +109,13 @@ def _points(size: int, cells: pd.DataFrame, free: list[str]) -> list[str] | None
     return numeric if len(numeric) == size and not is_short else None
 
 
+def _ends_in_totals(values: NDArray[Any]) -> bool:
+    """Three rows that add up to a fourth, in three columns, do not do so by chance."""
+    with np.errstate(invalid="ignore"):
+        sums = np.nansum(values[:-1], axis=0)
+    return len(values) > 3 and np.count_nonzero(sums) >= 3 and np.allclose(values[-1], sums, 1e-6, 0)
+
+
 def read(path: Path, shapes: Mapping[str, Sequence[int]], ids: Collection[str], x: Sequence[float] | None) -> Sheet:
     """`ids` names columns that are not data. A first row of numbers is a header only if they are 0, 1, 2, … or `x`."""
     cells, sizes = _cells(path), {key: math.prod(shape) for key, shape in shapes.items()}
@@ -148,7 +155,10 @@ def read(path: Path, shapes: Mapping[str, Sequence[int]], ids: Collection[str], 
             f"name them {key}_0, {key}_1 and so on, or name each of the others with --id"
         )
     used = [name for columns in found.values() for name in columns or ()]
-    parts = np.split(_numbers(cells[used], path), np.cumsum(list(sizes.values()))[:-1], axis=1)
+    values = _numbers(cells[used], path)
+    if _ends_in_totals(values):
+        raise ValueError(f"{path}, row {cells.index[-1]}, holds the sums of the rows above it; delete that row")
+    parts = np.split(values, np.cumsum(list(sizes.values()))[:-1], axis=1)
     theta = {key: part.reshape(len(cells), *shapes[key]) for key, part in zip(sizes, parts, strict=True)}
     return Sheet(theta, cells.drop(columns=used).reset_index(drop=True))
 

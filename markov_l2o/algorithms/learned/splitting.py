@@ -150,7 +150,7 @@ class ProximalSplitting(_Splitting):
     def _damping(self, alpha: Alpha, problem: Problem, model: Tensor, rho: Tensor) -> Callable[[Tensor], Tensor]:
         # The argument vanishes at the solution, so single precision costs no accuracy there and is far faster.
         factors = (alpha["curvature"] / (alpha["curvature"] + rho / model)).float()
-        single = {key: alpha[key].float() for key in ("basis", "reflectors", "reflected") if key in alpha}
+        single: Alpha = {key: alpha[key].float() for key in ("basis", "reflectors", "reflected") if key in alpha}
 
         def damp(v: Tensor) -> Tensor:
             coefficients = self.basis.rotated(single, problem, v.float())
