@@ -9,7 +9,7 @@ from pathlib import Path
 
 import baselines
 from matplotlib.figure import Figure
-from timing import best_time, header, row
+from timing import header, row
 
 import markov_l2o as ml
 from markov_l2o.certificates.certificate import outwards
@@ -33,16 +33,16 @@ def benchmark(name):
     problem = entry.make()
     classical, means = baselines.classical_steps(problem, baselines.tuned(problem), fresh, seed=100)
     against = ", ".join(f"{method} {steps:.0f}" for method, steps in sorted(means.items(), key=lambda item: item[1]))
-    seconds, solver = best_time(lambda: ml.learn(problem, n_prior=entry.n_prior, n=entry.n, claims=CLAIMS), 1)
+    solver = ml.learn(problem, n_prior=entry.n_prior, n=entry.n, claims=CLAIMS)
     runs, certificate = ml.sample(problem, solver, fresh, seed=100, keep=["residual"]), solver.certificate
     bounds = [outwards(certificate[claim].bound, upper=claim in ("stopping_time", "rate")) for claim in CLAIMS]
     ratio, papers = gap_ratio(certificate)
-    row(name, entry.n, *bounds, float(runs.stopping_time.mean()), against, papers, ratio, seconds)
+    row(name, entry.n, *bounds, float(runs.stopping_time.mean()), against, papers, ratio)
     ml.plot.summary(runs, certificate, classical, figure=Figure()).savefig(FIGURES / f"{name}.png", dpi=90)
 
 
 if __name__ == "__main__":
     columns = "Mean steps ≤", "Solved ≥", "Rate ≤", "Conditions ≥", "Fresh mean", "Tuned classical means"
-    header("Class", "n", *columns, "Papers' theorem", "Gap ratio", "Seconds")
+    header("Class", "n", *columns, "Papers' theorem", "Gap ratio")
     for name in sys.argv[1:] or baselines.FROM_THE_PAPERS:
         benchmark(name)

@@ -113,7 +113,7 @@ def _ends_in_totals(values: NDArray[Any]) -> bool:
     """Three rows that add up to a fourth, in three columns, do not do so by chance."""
     with np.errstate(invalid="ignore"):
         sums = np.nansum(values[:-1], axis=0)
-    return len(values) > 3 and np.count_nonzero(sums) >= 3 and np.allclose(values[-1], sums, 1e-6, 0)
+    return bool(len(values) > 3 and np.count_nonzero(sums) >= 3 and np.allclose(values[-1], sums, 1e-6, 0))
 
 
 def read(path: Path, shapes: Mapping[str, Sequence[int]], ids: Collection[str], x: Sequence[float] | None) -> Sheet:
