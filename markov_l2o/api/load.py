@@ -17,4 +17,4 @@ def load(
     Raises `ValueError` if `problem` or `algorithm` is not the one that was certified. A problem that holds your own
     instances is taken to come from the certified distribution.
     """
-    return Solver(**vars(read(Path(path), problem, algorithm, same_law=True, engine=engine)))
+    return Solver(**vars(read(Path(path), problem, algorithm, same_distribution=True, engine=engine)))

@@ -90,7 +90,7 @@ def algorithm(spec: str, target: Problem, own: str | None = None) -> Algorithm |
         raise ValueError(
             f"unknown algorithm {spec!r}; use a saved solver, file.py:name, or a name from `markov-l2o list`"
         )
-    return Solver(**vars(read(path, target, None if own is None else _defined(own), same_law=False)))
+    return Solver(**vars(read(path, target, None if own is None else _defined(own), same_distribution=False)))
 
 
 def claims(specs: list[str] | None, quantiles: list[float] | None) -> list[Any] | None:

@@ -34,7 +34,7 @@ def latent_sites(trace: poutine.Trace) -> dict[str, Any]:
 
 
 class _AsWritten(Messenger):
-    """Keeps a program's law fixed: each `pyro.param` has the value that it first had, and nothing is observed."""
+    """Keeps a program's distribution fixed: each `pyro.param` keeps its first value, and nothing is observed."""
 
     def __init__(self, what: str, parameters: dict[str, Tensor]) -> None:
         super().__init__()
@@ -51,12 +51,12 @@ class _AsWritten(Messenger):
         if msg["is_observed"] and not msg["infer"].get("_deterministic"):
             raise MistakeError(
                 f"{self.what} has the observed site or factor {msg['name']!r}, which sampling would ignore; "
-                "draw from the conditioned law itself, or pass recorded instances as theta"
+                "draw from the conditioned distribution itself, or pass recorded instances as theta"
             )
 
 
 class Sampler:
-    """The law of what `program` returns.
+    """The distribution of what `program` returns.
 
     If all its randomness is in independent sites, each site is drawn for a whole batch, and the captured rest of the
     program is mapped over them. Any other program runs once for each draw, with every generator that it can reach
@@ -242,5 +242,5 @@ class Sampler:
 
 
 def theta_sampler(problem: Problem) -> Sampler | None:
-    """The law of θ, unless the problem holds its own instances."""
+    """The distribution of θ, unless the problem holds its own instances."""
     return Sampler(problem.theta, "theta", problem.dtype) if callable(problem.theta) else None

@@ -1,4 +1,4 @@
-"""Priors and posteriors: laws of α's latent vector z, with exact densities."""
+"""Priors and posteriors: distributions of α's latent vector z, with exact densities."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ class _Latent(dist.TorchDistribution):
 
 
 class Discrete(_Latent):
-    """A law on finitely many distinct `points`."""
+    """A distribution on finitely many distinct `points`."""
 
     has_enumerate_support = True
 
@@ -45,7 +45,7 @@ class Discrete(_Latent):
 
 
 class Traced(_Latent):
-    """The law of a Pyro program on α's sites, by default the algorithm's own prior."""
+    """The distribution of a Pyro program on α's sites, by default the algorithm's own prior."""
 
     def __init__(self, space: ParameterSpace, program: Callable[[], Any] | None = None) -> None:
         self.space, self.program = space, program
@@ -63,7 +63,7 @@ class Traced(_Latent):
 
 
 class Gaussian(_Latent):
-    """The normal law with covariance diag(scale²) + factor·factorᵀ, or with the Cholesky factor `scale`."""
+    """The normal distribution with covariance diag(scale²) + factor·factorᵀ, or with the Cholesky factor `scale`."""
 
     has_rsample = True
 
@@ -90,7 +90,7 @@ def own_prior(space: ParameterSpace) -> Any:
 
 
 def kl_divergence(posterior: Any, prior: Any) -> float:
-    """KL(ρ‖π) in closed form, for two tables or two normal laws of which π is diagonal."""
+    """KL(ρ‖π) in closed form, for two tables or two normal distributions of which π is diagonal."""
     if isinstance(posterior, Discrete):
         return float((posterior.logits.exp() * (posterior.logits - prior.logits)).nansum())
     cross_entropy = (posterior.normal.variance / prior.scale**2).sum() / 2 - prior.log_prob(posterior.loc)

@@ -60,10 +60,13 @@ class ELBO(pyro.infer.ELBO):
         if not isinstance(model, BoundModel):
             raise MistakeError("ml.ELBO needs the model itself, made by ml.model(problem, algorithm, objective=...)")
         n, sites = whole_number("n", n, 1), self._get_trace(model, guide, [n], {})
-        laws = [site["fn"] for site in sites.values()]
+        distributions = [site["fn"] for site in sites.values()]
         can: dict[Gradient, bool] = {
-            "exact": len(laws) == 1 and laws[0].has_enumerate_support and not laws[0].batch_shape,
-            "pathwise": all(law.has_rsample for law in laws) and model.suits_pathwise_gradients,
+            "exact": len(distributions) == 1
+            and distributions[0].has_enumerate_support
+            and not distributions[0].batch_shape,
+            "pathwise": all(distribution.has_rsample for distribution in distributions)
+            and model.suits_pathwise_gradients,
             "score": True,
         }
         gradient = self.gradient or next(name for name, possible in can.items() if possible)
@@ -112,15 +115,17 @@ class ELBO(pyro.infer.ELBO):
             return _finite(log_prior - _log_density(sites)) + model.smooth_factor(z)
 
     def _exact(self, model: BoundModel, site: tuple[str, Any]) -> Tensor:
-        name, law = site[0].removeprefix(ALPHA), site[1]["fn"]
-        log_q = law.log_prob(values := law.enumerate_support())
+        name, distribution = site[0].removeprefix(ALPHA), site[1]["fn"]
+        log_q = distribution.log_prob(values := distribution.enumerate_support())
         with torch.no_grad(), poutine.block():
             latents, log_prior = model.latents({name: values})
             weights = _finite(log_prior - log_q) + model.exact_factors(latents)
         elbo = weights @ log_q.exp().to(weights.dtype)
         # In a table's logits this is the natural gradient, which a step of one takes to the Gibbs posterior.
         return (
-            _with_gradient_of(((weights - weights.mean()) * log_q).sum(), elbo) if isinstance(law, Discrete) else elbo
+            _with_gradient_of(((weights - weights.mean()) * log_q).sum(), elbo)
+            if isinstance(distribution, Discrete)
+            else elbo
         )
 
 

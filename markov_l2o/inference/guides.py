@@ -52,7 +52,7 @@ class Family(ABC):
 
     @abstractmethod
     def posterior(self, space: ParameterSpace, prior: Any) -> Any:
-        """A law of z at the current values of its `pyro.param`s."""
+        """A distribution of z at the current values of its `pyro.param`s."""
 
     def parameters(self, space: ParameterSpace, posterior: Any) -> dict[str, Tensor]:
         """What users can read of a fitted posterior: each site's mean and deviation, in unconstrained coordinates."""
@@ -116,12 +116,16 @@ class Auto(Family):
         guide: Any = pyro.module("guide", self._guide)
         if isinstance(guide, autoguide.AutoNormal):
             return Gaussian(centre + spread * guide.locs.z, spread * guide.scales.z)
-        law = guide.get_posterior()
+        distribution = guide.get_posterior()
         if isinstance(guide, autoguide.AutoMultivariateNormal):
-            return Gaussian(centre + spread * law.mean, spread[:, None] * law.scale_tril)
+            return Gaussian(centre + spread * distribution.mean, spread[:, None] * distribution.scale_tril)
         if isinstance(guide, autoguide.AutoLowRankMultivariateNormal):
-            return Gaussian(centre + spread * law.mean, spread * law.cov_diag.sqrt(), spread[:, None] * law.cov_factor)
-        return Gaussian(centre + spread * law.mean, spread * law.stddev)
+            return Gaussian(
+                centre + spread * distribution.mean,
+                spread * distribution.cov_diag.sqrt(),
+                spread[:, None] * distribution.cov_factor,
+            )
+        return Gaussian(centre + spread * distribution.mean, spread * distribution.stddev)
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,15 +177,15 @@ def _point(space: ParameterSpace, candidate: Mapping[str, Any]) -> Tensor:
 
 
 def _enumerated(space: ParameterSpace) -> list[dict[str, Tensor]]:
-    laws = {name: space.sampler.sites[name]["fn"] for name in space.shapes}
+    distributions = {name: space.sampler.sites[name]["fn"] for name in space.shapes}
     if not space.sampler.vectorised or not all(
-        law.has_enumerate_support and not law.batch_shape for law in laws.values()
+        distribution.has_enumerate_support and not distribution.batch_shape for distribution in distributions.values()
     ):
         return []
-    supports = [law.enumerate_support() for law in laws.values()]
+    supports = [distribution.enumerate_support() for distribution in distributions.values()]
     if math.prod(map(len, supports)) > MAX_CANDIDATES:
         return []
-    return [dict(zip(laws, values, strict=True)) for values in itertools.product(*supports)]
+    return [dict(zip(distributions, values, strict=True)) for values in itertools.product(*supports)]
 
 
 class OwnParameters(Messenger):
@@ -242,11 +246,11 @@ def require_density(guide: Any, sites: dict[str, Any], prior_sites: dict[str, An
 
 
 def _has_density(site: Any, prior_site: Any) -> bool:
-    law = site["fn"]
-    while law is not None:
-        if isinstance(law, dist.Delta | dist.MaskedDistribution | dist.Empirical):
+    distribution = site["fn"]
+    while distribution is not None:
+        if isinstance(distribution, dist.Delta | dist.MaskedDistribution | dist.Empirical):
             return False
-        law = getattr(law, "base_dist", None) or getattr(law, "component_distribution", None)
+        distribution = getattr(distribution, "base_dist", None) or getattr(distribution, "component_distribution", None)
 
     def kind(node: Any) -> Any:
         support, shape = node["fn"].support, node["value"].shape

@@ -44,11 +44,11 @@ class Algorithm(ABC):
     """
 
     def prior(self, problem: Problem) -> Alpha:
-        """A Pyro program: the law of the parameters α, as a dict. Leave it out if nothing is learned."""
+        """A Pyro program: the distribution of the parameters α, as a dict. Leave it out if nothing is learned."""
         return {}
 
     def noise(self, problem: Problem, x: Tensor) -> Any:
-        """A Pyro program: the law of one step's η. `x` gives only the shape. Leave it out if there is no noise."""
+        """A Pyro program: the distribution of one step's η. `x` gives only the shape. By default there is none."""
         return None
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:

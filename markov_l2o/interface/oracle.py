@@ -34,12 +34,15 @@ def slack(loss: Tensor) -> Tensor:
 
 def _instances(x: Tensor) -> int:
     """How many points x stands for: more than one inside `torch.vmap`."""
-    return torch.func.debug_unwrap(x).numel() // max(x.numel(), 1)
+    whole, wrappers = x, torch._C._functorch  # The public `torch.func.debug_unwrap` needs torch 2.7.
+    while wrappers.is_functorch_wrapped_tensor(whole):
+        whole = wrappers.get_unwrapped(whole)
+    return whole.numel() // max(x.numel(), 1)
 
 
 def _is_transformed(x: Tensor) -> bool:
     """Whether x belongs to one of torch.func's transforms."""
-    return torch.func.debug_unwrap(x) is not x
+    return torch._C._functorch.is_functorch_wrapped_tensor(x)
 
 
 @dataclass

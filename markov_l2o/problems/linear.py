@@ -24,7 +24,7 @@ def normal(name: str, *shape: int) -> Tensor:
 
 
 def _right_hand_side(rng: np.random.Generator, size: int) -> Callable[[], Tensor]:
-    """The law b ~ N(c, CᵀC), with the entries of c and C from U[−5, 5]."""
+    """The distribution b ~ N(c, CᵀC), with the entries of c and C from U[−5, 5]."""
     mean, factor = torch.from_numpy(rng.uniform(-5, 5, size)), torch.from_numpy(rng.uniform(-5, 5, (size, size)))
     return lambda: mean + normal("z", size) @ factor
 

@@ -64,7 +64,11 @@ def save(solver: Contents, path: Path) -> None:
 
 @plain_torch()
 def read(
-    path: Path, problem: Problem, algorithm: Algorithm | Deploys | None, same_law: bool, engine: Engine | None = None
+    path: Path,
+    problem: Problem,
+    algorithm: Algorithm | Deploys | None,
+    same_distribution: bool,
+    engine: Engine | None = None,
 ) -> Contents:
     metadata, tensors = _open(path)
     encoded = json.loads(metadata["content"])
@@ -75,7 +79,7 @@ def read(
     problem = migration.with_certified_rule(problem, facts)
     if metadata["format_version"] in ("1", "2"):
         migration.from_format_2(content, problem)
-    if differences := _problem_differences(problem, facts, content["probes"], same_law):
+    if differences := _problem_differences(problem, facts, content["probes"], same_distribution):
         raise ValueError(f"the certificate in {path} would not apply: {'; '.join(differences)}")
     inner = (
         _saved_algorithm(encoded["algorithm"], tensors, content, problem)
@@ -90,7 +94,7 @@ def read(
         Drawn(space, _distribution(content[name], space), content["seen"]) for name in ("prior", "posterior")
     )
     deployed = fixed if content["fixed"] else posterior
-    if "runs" not in probes and algorithm is not None and same_law:
+    if "runs" not in probes and algorithm is not None and same_distribution:
         migration.require_certificate_holds(problem, deployed, certificate, path)
     history = tuple(content["history"].tolist())
     return Contents(
@@ -183,7 +187,9 @@ def _probes(problem: Problem, fixed: Fixed) -> dict[str, Any]:
     return probes
 
 
-def _problem_differences(problem: Problem, saved: dict[str, Any], probes: dict[str, Any], same_law: bool) -> list[str]:
+def _problem_differences(
+    problem: Problem, saved: dict[str, Any], probes: dict[str, Any], same_distribution: bool
+) -> list[str]:
     facts, theta = fingerprint.facts(problem), probes["theta"]
     shapes = facts["shape of θ"]  # A column that has been added changes nothing, unless the probes say so.
     facts["shape of θ"] = (
@@ -202,7 +208,7 @@ def _problem_differences(problem: Problem, saved: dict[str, Any], probes: dict[s
     ]
     if "boundary" in probes and not torch.equal(fingerprint.stops(problem, theta, probes["boundary"]), probes["stops"]):
         names.append("stopping rule or its tolerance")
-    comparable = same_law and callable(problem.theta) and probes["drawn"]
+    comparable = same_distribution and callable(problem.theta) and probes["drawn"]
     if comparable and trees.same(fingerprint.random_numbers(), probes["random"], 1e-6):
         then = probes.get("mean", theta)  # Format 1 has only the averages of the examples.
         drawn = fingerprint.mean_of_draws(problem) if "mean" in probes else fingerprint.averages(problem)

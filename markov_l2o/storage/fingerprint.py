@@ -66,7 +66,7 @@ def mean_of_draws(problem: Problem) -> Theta | None:
 
 
 def random_numbers() -> Tensor:
-    """If these change between versions of torch, so do the examples, and the law of θ cannot be compared."""
+    """If these change between versions of torch, so do the examples, and the distribution of θ cannot be compared."""
     with seeded(0):
         return torch.cat(
             [torch.rand(20), torch.randn(20), torch.randn(20, dtype=torch.float64), torch.randint(99, (4,))]
