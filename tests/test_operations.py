@@ -12,6 +12,7 @@ from torch import linalg
 from torch.distributions import Gamma, Normal
 from torch.nn import functional as F
 
+RECENT = pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch may take the slow path for it")
 SPECIAL = torch.tensor([math.nan, math.inf, -math.inf, 0.0, 1.0, -1.0, 0.5], dtype=torch.float64)
 
 
@@ -161,7 +162,9 @@ ORDINARY = {
 }
 
 
-@pytest.mark.parametrize("name", ORDINARY)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[RECENT] * (name in ("windows", "densities"))) for name in ORDINARY]
+)
 def test_what_ordinary_losses_use(name):
     batch = [normal(7, 5, 6, 6), torch.randint(6, (5, 4), generator=torch.Generator().manual_seed(0))]
     assert_same_program(with_gradients(ORDINARY[name]), batch, 1e-8, replayed=name != "sparse")
@@ -227,7 +230,7 @@ def test_random_expressions(program):
         (lambda x, i: x.index_add(0, i[None], x[:1]), "index is out of range"),
         (lambda x, i: linalg.cholesky((i < 3) * torch.eye(2) * x[0]), "not positive definite"),
         (lambda x, i: linalg.solve((i < 3) * torch.eye(3).double(), x), "singular"),
-        (lambda x, i: Normal(x, 3.0 - i).log_prob(x), "argument or value is out of range"),
+        pytest.param(lambda x, i: Normal(x, 3.0 - i).log_prob(x), "argument or value is out of range", marks=RECENT),
         (lambda x, i: 7 // (i < 3), "ZeroDivisionError"),
     ],
 )
