@@ -269,3 +269,9 @@ def test_a_solver_outlives_a_change_to_its_built_in_algorithm(name, tmp_path, mo
 def test_a_saved_program_holds_only_pure_operations(name):
     with pytest.raises(ValueError, match="may not use"):
         graphs.from_data({"values": [], "inputs": [], "outputs": [], "calls": [[name, [], {}, []]]})
+
+
+def test_a_controller_opens_where_its_matrices_are_rounded_differently():
+    plant = ml.problems.quadratic_programs.masses_plant()
+    problem = ml.problems.predictive_control(plant._replace(A=plant.A * (1 + 1e-14)), name="masses")
+    assert ml.load(DATA / "masses-format-3.safetensors", problem).solve({"state": torch.ones(12) / 2}).solved

@@ -81,7 +81,11 @@ def record(kernel: Kernel, theta: Theta, endless: bool) -> dict[str, Any]:
     noise, curves = [leaf.contiguous() for leaf in kernel.noise.draw_leaves(steps, 0)], {}
     for name, runner in _kernels(kernel, endless).items():
         curve = _curves(runner, theta, noise)
-        stays = _within(curve, _curves(runner, theta, noise, _NUDGE), _STAYS)
+        nudged = _curves(runner, theta, noise, _NUDGE)
+        if torch.equal(curve.nan_to_num(), nudged.nan_to_num()):  # The algorithm ignores its start.
+            moved = {key: part * (1 + _NUDGE) if part.is_floating_point() else part for key, part in theta.items()}
+            nudged = _curves(runner, moved, noise)
+        stays = _within(curve, nudged, _STAYS)
         curves[name] = torch.where(
             stays.any(-1, keepdim=True).cumprod(1).bool() & stays & _is_resolved(curve, kernel.problem), curve, math.nan
         ).float()
@@ -107,7 +111,10 @@ def differ(kernel: Kernel, theta: Theta, saved: dict[str, Any]) -> bool:
     for name, curve in saved["curves"].items():
         if name not in kernels:
             return True
-        agrees = _within(curve.double(), _curves(kernels[name], theta, saved["noise"]), _AGREES)
+        now, tolerance = _curves(kernels[name], theta, saved["noise"]), kernels[name].problem.rule.tolerance
+        agrees, steps = _within(curve.double(), now, _AGREES), min(curve.shape[1], now.shape[1])
+        # A direct method may be solved at once, with a residual that is nothing but rounding.
+        agrees[:, :steps, 1] |= torch.maximum(curve[:, :steps, 1], now[:, :steps, 1]) < tolerance
         if (curve.isfinite() & ~agrees).any():
             return True
     return False
