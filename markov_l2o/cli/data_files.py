@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..interface.problem import Problem
 from ..solution import Solution
-from . import tables
 
 SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".txt")
 
@@ -54,6 +53,8 @@ def read(path: Path, problem: Problem, ids: Collection[str] = ()) -> tuple[dict[
         return _array(path, list(example)), None
     if suffix not in SUFFIXES[2:]:
         return _archive(path), None
+    from . import tables  # pandas takes a quarter of a second to import.
+
     x = getattr(problem.prepare, "shared", {}).get("x")
     return tables.read(
         path,
@@ -77,6 +78,8 @@ def write(path: Path, solution: Solution, carried: Any) -> None:
     """An .npy file holds one array of records, with the fields that an .npz has as arrays."""
     fields, axes, suffix = _fields(solution), tuple(solution.steps.shape), path.suffix.lower()
     if suffix == ".csv":
+        from . import tables
+
         rows = {name: values.reshape(-1, *values.shape[len(axes) :]) for name, values in fields.items()}
         return tables.write(path, rows, carried)
     fields = {f"id.{name}": carried[name].to_numpy(dtype=str) for name in ([] if carried is None else carried)} | fields
