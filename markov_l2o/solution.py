@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .engine.stats import Status
-from .interface.problem import Shapes, unflatten
+from .interface.shapes import Shapes, unflatten
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -19,7 +19,8 @@ from .engine.single import Single
 from .engine.stats import LAST_ONLY, Status
 from .interface import instances
 from .interface.instances import Theta
-from .interface.problem import AUXILIARY, MAX_STEPS, Problem
+from .interface.problem import MAX_STEPS, Problem
+from .interface.shapes import AUXILIARY
 from .process.runs import Runs, run
 from .solution import Solution
 from .utils import trees

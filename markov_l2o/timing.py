@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from .engine.kernel import Kernel
 from .engine.rollout import Batch
-from .interface import instances
 from .process.blocks import Problems
 from .process.runs import run
 from .utils import trees
@@ -52,8 +51,8 @@ class Timing:
 def compare(ours: Kernel, theirs: Kernel) -> Timing:
     """On the same problems: fresh draws, or the first of the problem's own instances."""
     problem, n = ours.problem, _FEWEST
-    own = None if callable(problem.theta) else problem.theta
-    problems = Problems(problem, _MOST if own is None else instances.count(own), derive("timing"), own)
+    own = problem.own_instances
+    problems = Problems(problem, problem.instance_count or _MOST, derive("timing"), own)
     ours.build_ahead()
 
     def timed(kernel: Kernel, batch: Batch) -> tuple[float, float]:

@@ -54,8 +54,9 @@ def certify(
     certification = Certification(
         {name: _with_known_constants(q, algorithm, problem) for name, q in questions.items()}, delta
     )
-    wants_pilot = callable(problem.theta) and any(question.wants_pilot for question in certification.questions.values())
-    if callable(problem.theta):
+    wants_pilot = False
+    if problem.own_instances is None:
+        wants_pilot = any(question.wants_pilot for question in certification.questions.values())
         purpose += certification.digest(kernel)
     data = split(problem, _PILOT if wants_pilot else 0, n, seed, purpose, seen, kernel.keys_read)
     require_reachable(kernel, data.test.n)
@@ -69,7 +70,7 @@ def certify(
 def _with_known_constants(question: Question, solver: object, problem: Problem) -> Question:
     """Held-out instances are too precious for a pilot, so a solver's own a, b and R are used again."""
     earlier = getattr(solver, "certificate", {}).get(question.name)
-    if callable(problem.theta) or earlier is None or not isinstance(question, ConvergenceConditions):
+    if problem.own_instances is None or earlier is None or not isinstance(question, ConvergenceConditions):
         return question
     known = {
         name: earlier.details.get(name) for name in ("a", "b", "radius", "tolerance") if getattr(question, name) is None

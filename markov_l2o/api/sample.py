@@ -7,10 +7,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from ..certificates.data_split import MAX_PROBLEMS
+from ..certificates.data_split import DEFAULT_PROBLEMS, MAX_PROBLEMS
 from ..engine.kernel import Engine, Kernel
 from ..engine.reachable import require_reachable
-from ..interface import instances
 from ..interface.algorithm import Algorithm, Deploys, as_algorithm
 from ..interface.problem import Problem
 from ..process.blocks import Problems, run_all
@@ -46,11 +45,11 @@ def sample(
     if not keep <= set(KEEPABLE):
         raise ValueError(f"keep can hold {list(KEEPABLE)}, but not {sorted(keep - set(KEEPABLE))}")
     root = derive("sample", whole_number("seed", seed, 0))
-    total = None if callable(problem.theta) else instances.count(problem.theta)
-    n = whole_number("n", (total or 1000) if n is None else n, 1, MAX_PROBLEMS)
+    total = problem.instance_count
+    n = whole_number("n", (total or DEFAULT_PROBLEMS) if n is None else n, 1, MAX_PROBLEMS)
     kernel = Kernel(problem, as_algorithm(algorithm), device=device, engine=engine)
     require_reachable(kernel, n)
-    data = None if total is None else problem.theta
+    data = problem.own_instances
     if total is not None and n != total:
         data = trees.take(data, np.random.default_rng(root).choice(total, n, replace=n > total))
     with reporting(progress) as report:

@@ -25,8 +25,8 @@ def solve(
     It suits a handful of instances, and a first look. `theta` defaults to the problem's own instances. The other
     arguments are those of `Solver.solve`, which is far quicker to call, since each call here compiles anew.
     """
-    if theta is None and callable(problem.theta):
+    if (theta := problem.own_instances if theta is None else theta) is None:
         raise ValueError("this problem draws its θ from a program, so pass the instances to solve")
     chosen = classical_algorithm(problem) if algorithm is None else as_algorithm(algorithm)
     solving = Solving(Kernel(problem, chosen, detailed=False, engine=engine), None)
-    return solving(problem.theta if theta is None else theta, seed, start, max_steps)
+    return solving(theta, seed, start, max_steps)

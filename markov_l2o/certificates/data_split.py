@@ -15,8 +15,12 @@ from ..utils import trees
 from ..utils.errors import whole_number
 from ..utils.isolation import derive
 
+DEFAULT_PROBLEMS = 1000
+"""Draws of θ, unless n is given. They can certify a share of 99.5%."""
 MAX_PROBLEMS = 100_000_000
+"""A certificate keeps a dozen numbers for each problem, which is some 10 GB for so many."""
 LEAST_INSTANCES = 10
+"""With fewer, even a perfect record certifies under 60% solved."""
 
 
 class Split(NamedTuple):
@@ -52,11 +56,10 @@ def split(
     require_memory(12 * (n or 0), f"a certificate on {n or 0:,} problems", "use a smaller n")
     root = derive(purpose, whole_number("seed", seed, 0), *sorted(seen.seeds))
     seeds = derive(root, "prior"), derive(root, "test", float(effort))
-    if callable(problem.theta):
+    if (total := problem.instance_count) is None:
         prior = Problems(problem, n_prior, seeds[0]) if n_prior else None
-        return Split(prior, Problems(problem, n or 1000, seeds[1]), None, Seen(frozenset([root])))
+        return Split(prior, Problems(problem, n or DEFAULT_PROBLEMS, seeds[1]), None, Seen(frozenset([root])))
 
-    total = instances.count(problem.theta)
     if n_prior + (n or 1) > total:
         wanted = f"n_prior = {n_prior:,} and n = {n:,} need" if n else f"n_prior = {n_prior:,} and the certificate need"
         raise ValueError(f"there are only {total:,} instances, but {wanted} more; lower them or add instances")

@@ -14,7 +14,6 @@ import torch
 from ..bounds.numerics import Array, confidence_cost
 from ..engine.kernel import Kernel
 from ..engine.sampler import Sampler, theta_sampler
-from ..interface import instances
 from ..interface.algorithm import Algorithm
 from ..interface.problem import Problem
 from ..process import events, functionals
@@ -207,8 +206,8 @@ def _merged(parts: Sequence[Measurements], join: Callable[[list[Array]], Array])
 
 def _about(problem: Problem) -> dict[str, Any]:
     source = problem.description or "drawn by its Pyro program"
-    if not callable(problem.theta):
-        source = f"the distribution behind {instances.count(problem.theta):,} given instances, taken to be independent"
+    if count := problem.instance_count:
+        source = f"the distribution behind {count:,} given instances, taken to be independent"
     start = "a function of θ"
     if not callable(problem.start):
         norm = float(problem.initial_point({}).norm())

@@ -243,4 +243,4 @@ class Sampler:
 
 def theta_sampler(problem: Problem) -> Sampler | None:
     """The distribution of θ, unless the problem holds its own instances."""
-    return Sampler(problem.theta, "theta", problem.dtype) if callable(problem.theta) else None
+    return Sampler(problem.theta, "theta", problem.dtype) if problem.own_instances is None else None

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..interface.problem import AUXILIARY
+from ..interface.shapes import AUXILIARY
 from ..utils import trees
 from ..utils.isolation import plain_torch
 from .job import Job

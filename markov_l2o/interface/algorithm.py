@@ -80,6 +80,7 @@ class Deploys(Protocol):
 
 
 def as_algorithm(candidate: Algorithm | Deploys) -> Algorithm:
+    """The algorithm itself, or the one that a solver deploys."""
     algorithm = getattr(candidate, "deployed", candidate)
     if not isinstance(algorithm, Algorithm):
         raise ValueError(f"expected a solver or an instance of ml.Algorithm, such as LBFGS(), not {candidate!r}")

@@ -39,11 +39,13 @@ class Linear:
     upper: Any
 
     def at(self, theta: Theta, size: int, dtype: torch.dtype) -> System:
-        def value(setting: Any) -> Tensor:
-            if isinstance(setting, str) and setting not in theta:
-                raise MistakeError(f"the constraints read θ[{setting!r}], but θ has the keys {list(theta)}")
-            given = theta[setting] if isinstance(setting, str) else setting(theta) if callable(setting) else setting
-            return trees.real(given, "a part of the constraints").to(dtype)
+        """The constraints of one instance, on an x with `size` entries."""
+
+        def value(given: Any) -> Tensor:
+            if isinstance(given, str) and given not in theta:
+                raise MistakeError(f"the constraints read θ[{given!r}], but θ has the keys {list(theta)}")
+            numbers = theta[given] if isinstance(given, str) else given(theta) if callable(given) else given
+            return trees.real(numbers, "a part of the constraints").to(dtype)
 
         matrix, lower, upper = value(self.matrix), value(self.lower), value(self.upper)
         matrix = matrix * torch.eye(size, dtype=dtype) if not matrix.dim() else torch.atleast_2d(matrix)
@@ -56,22 +58,23 @@ class Linear:
         return System(matrix, lower.reshape(-1).expand(len(matrix)), upper.reshape(-1).expand(len(matrix)))
 
 
-Setting = ArrayLike | Tensor | str | Callable[[Theta], Any]
+Part = ArrayLike | Tensor | str | Callable[[Theta], Any]
+"""A or a limit: numbers, the key of θ that holds them, or a function of θ."""
 
 
-def linear(A: Setting, lower: Setting = -math.inf, upper: Setting = math.inf) -> Linear:
+def linear(A: Part, lower: Part = -math.inf, upper: Part = math.inf) -> Linear:
     """The constraints lower ≤ A·x ≤ upper, where x is flattened.
 
     Each of the three is a number, an array, a key of θ or a function of θ. A number for A stands for that multiple of
     the identity. Equal limits make an equality, and an infinite limit leaves that side open.
     """
 
-    def kept(setting: Any, name: str) -> Any:
-        if isinstance(setting, str) or callable(setting):
-            return setting
-        if isinstance(setting, Tensor) and setting.layout != torch.strided:
-            setting = setting.to_dense()
-        return as_tensor(setting.toarray() if scipy.sparse.issparse(setting) else setting, name).double()
+    def kept(given: Any, name: str) -> Any:
+        if isinstance(given, str) or callable(given):
+            return given
+        if isinstance(given, Tensor) and given.layout != torch.strided:
+            given = given.to_dense()
+        return as_tensor(given.toarray() if scipy.sparse.issparse(given) else given, name).double()
 
     return Linear(kept(A, "A"), kept(lower, "lower"), kept(upper, "upper"))
 

@@ -95,10 +95,8 @@ def _own_axis_aligned(value: Any, wanted: list[Any] | None, what: str, counts: b
         value = list(value)
     if counts and isinstance(value, list | tuple) and value and all(map(is_labelled, value)):
         first, own = _own_axis_aligned(value[0], wanted, what, counts=False)
-        return [
-            first,
-            *(aligned(part, -1, list(first.axes[-1]), what, "its first instance") for part in value[1:]),
-        ], own
+        others = [aligned(part, -1, list(first.axes[-1]), what, "its first instance") for part in value[1:]]
+        return [first, *others], own
     if not is_labelled(value) or (counts and value.ndim == 1):
         return value, wanted
     if value.ndim == 2 and not value.columns.is_unique:
@@ -119,15 +117,14 @@ def _as_array(value: Any) -> NDArray[Any]:
         return (value.double() if value.is_floating_point() else value).numpy(force=True)
     if isinstance(value, list | tuple):
         return np.array([part if isinstance(part, int | float | complex | str) else _as_array(part) for part in value])
-    array = (
-        np.ma.filled(value.astype(np.result_type(value, float)), np.nan)
-        if np.ma.is_masked(value)
-        else np.asarray(value)
-    )
+    if np.ma.is_masked(value):
+        value = np.ma.filled(value.astype(np.result_type(value, float)), np.nan)
+    array = np.asarray(value)
     return _as_array(array.tolist()) if array.dtype == object and array.ndim else array
 
 
 def as_array(value: Any, what: str) -> NDArray[Any]:
+    """Any container of numbers as a NumPy array, in which masked values are NaN."""
     try:
         return _as_array(value)
     except (ValueError, TypeError) as error:
@@ -161,12 +158,8 @@ def count(instances: Theta) -> int:
 def digests(instances: Theta, keys: Collection[str]) -> NDArray[np.int64]:
     """A hash of these entries of each instance. It reads six or so digits, so a copy in float32 is still a copy."""
     columns = [instances[key].reshape(count(instances), -1) for key in sorted(keys)]
-    rows = (
-        torch.cat([column.float() for column in columns], 1)
-        .add_(0.0)
-        .nan_to_num_(_MISSING, math.inf, -math.inf)
-        .numpy()
-    )  # Adding 0 turns −0 into 0.
+    singles = torch.cat([column.float() for column in columns], 1).add_(0.0)  # Adding 0 turns −0 into 0.
+    rows = singles.nan_to_num_(_MISSING, math.inf, -math.inf).numpy()
     return np.frombuffer(b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in rows), dtype="<i8")
 
 
@@ -194,18 +187,19 @@ def conform(
     given, counting = {}, set(filter(counts, example))
     for key, value in rows_aligned({key: entries[key] for key in example}, counting, name).items():
         what, like = f"{name}[{key!r}]", example[key]
-        tensor = as_tensor(
-            _own_axis_aligned(value, (labels or {}).get(key), what, key in counting)[0],
-            what,
-            key in may_miss,
-            copy=False,
-        )
+        value, _ = _own_axis_aligned(value, (labels or {}).get(key), what, key in counting)
+        tensor = as_tensor(value, what, key in may_miss, copy=False)
         if like.shape != tensor.shape[max(tensor.dim() - like.dim(), 0) :]:
             shape = tuple(like.shape)
             raise ValueError(f"{what} has shape {tuple(tensor.shape)}, but must have {shape}, or (n, *{shape})")
         if not like.is_floating_point() and not torch.equal(tensor.to(like.dtype).double(), tensor.double()):
             raise ValueError(f"{what} must hold values of type {like.dtype}, as the problem's own instances do")
         given[key] = tensor.to(like.dtype)
+    return _as_batch(given, example, name)
+
+
+def _as_batch(given: Theta, example: Theta, name: str) -> tuple[Theta, tuple[int, ...]]:
+    """The entries' leading axes become one. An entry without any is shared by all the instances."""
     leading = {key: given[key].shape[: given[key].dim() - like.dim()] for key, like in example.items()}
     batched = {key: tuple(axes) for key, axes in leading.items() if axes}
     if len(set(batched.values())) > 1 or not (n := math.prod(axes := next(iter(batched.values()), ()))):

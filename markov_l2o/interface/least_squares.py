@@ -102,6 +102,7 @@ class LeastSquares:
 
 
 def robust_terms(loss: str, f_scale: float) -> Terms:
+    """The terms for SciPy's arguments `loss` and `f_scale`."""
     if loss not in ("linear", *_RHO):
         raise ValueError(f"loss must be one of {['linear', *_RHO]}, not {loss!r}")
     if not 0 < f_scale < math.inf:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ..utils.errors import MistakeError
+from ..utils.transforms import is_transformed, mapped_count
 from .constraints import System
 from .instances import Theta
+from .memo import Memo
 from .problem import Problem
 
 Smooth = Callable[[Tensor, Theta], Tensor]
@@ -32,66 +33,6 @@ def slack(loss: Tensor) -> Tensor:
     return SLACK * torch.finfo(loss.dtype).eps * loss.abs()
 
 
-def _instances(x: Tensor) -> int:
-    """How many points x stands for: more than one inside `torch.vmap`."""
-    whole, wrappers = x, torch._C._functorch  # The public `torch.func.debug_unwrap` needs torch 2.7.
-    while wrappers.is_functorch_wrapped_tensor(whole):
-        whole = wrappers.get_unwrapped(whole)
-    return whole.numel() // max(x.numel(), 1)
-
-
-def _is_transformed(x: Tensor) -> bool:
-    """Whether x belongs to one of torch.func's transforms."""
-    return torch._C._functorch.is_functorch_wrapped_tensor(x)
-
-
-@dataclass
-class Point:
-    """What is known at one x, whose numbers were those of `original`.
-
-    `paid` is the calls that the algorithm has been charged for it, which are at least `surely_paid` in every run.
-    `price` is the most that this step has asked for.
-    """
-
-    x: Tensor
-    original: Tensor
-    paid: Tensor
-    surely_paid: int = 0
-    price: int = 0
-    known: dict[str, Tensor] = field(default_factory=dict)
-    asked: set[str] = field(default_factory=set)
-
-    def has_moved(self) -> bool:
-        """Whether x was changed behind torch's back, through `.data` or NumPy."""
-        x, original = self.x, self.original
-        if _is_transformed(x) or torch.equal(x, original):
-            return False
-        return not ((x == original) | (x.isnan() & original.isnan())).all()
-
-
-@dataclass
-class Memo:
-    """The points met in one step, and the calls charged for them. No run's `calls` can exceed `most_calls`.
-
-    `evaluations` counts the oracle's own calls of the loss. `differentiated` tells that the algorithm takes derivatives
-    of the answers, whose cost is not counted.
-    """
-
-    calls: Tensor | float = 0.0
-    most_calls: int = 0
-    evaluations: int = 0
-    differentiated: bool = False
-    points: dict[Any, Point] = field(default_factory=dict)
-
-    def at(self, x: Tensor, rows: Tensor | None = None) -> Point:
-        """A point is a tensor that has not been written to. It is kept alive, so that its identity is not reused."""
-        key = tuple((id(t), t.is_inference() or t._version) for t in (x, rows) if t is not None)
-        if key not in self.points or self.points[key].has_moved():
-            known = {} if rows is None else {"rows": rows}
-            self.points[key] = Point(x, x.clone(), torch.zeros((), dtype=x.dtype), known=known)
-        return self.points[key]
-
-
 class Oracle:
     """The loss, its gradient, the proximal map and θ of one instance, at flat points x.
 
@@ -101,22 +42,10 @@ class Oracle:
     is free.
     """
 
-    QUESTIONS = (
-        "loss",
-        "gradient",
-        "objective",
-        "penalty",
-        "prox",
-        "stationarity",
-        "choose",
-        "check",
-        "subgradient",
-        "losses",
-        "residuals",
-        "jacobian",
-        "gauss_newton",
-        "hessian",
-    )
+    QUERIES = (
+        "loss", "gradient", "objective", "penalty", "prox", "stationarity", "choose", "check", "subgradient", "losses",
+        "residuals", "jacobian", "gauss_newton", "hessian",
+    )  # fmt: skip
     """The methods from tensors to tensors. A saved program calls these."""
 
     def __init__(
@@ -134,6 +63,7 @@ class Oracle:
         self.state: Any = None
         """For a stopping rule, the state whose x it judges."""
         self._charge: Tensor | float | None = 1.0
+        """What a call counts as: 1, a condition's 0 or 1 after `when`, or None for an `observer`."""
 
     def loss(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         """The smooth part f(x), on the mini-batch `rows` if given."""
@@ -154,7 +84,7 @@ class Oracle:
         """∇²f(x), for one call for each unknown. The loss and the gradient cost nothing more."""
         self._ask("gradient", x, None, len(x))
         function = self._function(None)
-        if self._vectorised or _is_transformed(x):
+        if self._vectorised or is_transformed(x):
             return torch.func.jacrev(torch.func.grad(function))(x)
         with torch.enable_grad():
             leaf = x.detach().requires_grad_()
@@ -174,10 +104,8 @@ class Oracle:
     def losses(self, points: Tensor) -> Tensor:
         """f at each row of `points`, for one call each."""
         if self._charge is not None:
-            self.memo.calls, self.memo.most_calls = (
-                self.memo.calls + self._charge * len(points),
-                self.memo.most_calls + len(points),
-            )
+            self.memo.calls = self.memo.calls + self._charge * len(points)
+            self.memo.most_calls += len(points)
         return torch.vmap(self._function(None))(points)
 
     def residuals(self, x: Tensor) -> Tensor:
@@ -200,7 +128,8 @@ class Oracle:
         known = self._ask("gauss_newton", x, None, len(x))
         if "gauss_newton" not in known:
             loss, gradient, known["gauss_newton"] = self._normal_equations(x, _LEAST_WEIGHT)
-            known.setdefault("loss", loss), known.setdefault("gradient", gradient)
+            known.setdefault("loss", loss)
+            known.setdefault("gradient", gradient)
         return known["gauss_newton"].clone()
 
     def information(self, x: Tensor) -> Tensor:
@@ -213,7 +142,7 @@ class Oracle:
             return self._linearised(x, self.theta)
         function = partial(self.problem.residuals, theta=self.theta)
         self.memo.evaluations += 2
-        if self._vectorised or _is_transformed(x):
+        if self._vectorised or is_transformed(x):
             return function(x), torch.func.jacrev(function)(x).T
         return function(x), torch.autograd.functional.jacobian(function, x).T
 
@@ -258,7 +187,7 @@ class Oracle:
         return self.problem.penalty.subgradient(shaped(x), shaped(self.gradient(x)), self.theta).reshape(-1)
 
     def stationarity(self, x: Tensor) -> Tensor:
-        """Its norm."""
+        """The norm of the shortest subgradient of f + h, which is 0 at a critical point."""
         return self.subgradient(x).norm()
 
     def check(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -307,15 +236,17 @@ class Oracle:
         other._charge = charge
         return other
 
-    def _ask(self, name: str, x: Tensor, rows: Tensor | None, price: int = 1) -> dict[str, Tensor]:
+    def _ask(self, name: str, x: Tensor, rows: Tensor | None, calls: int = 1) -> dict[str, Tensor]:
+        """Charge for a query that costs so many `calls`, less what has been paid at x. Return what is known there."""
         point = self.memo.at(x, rows)
         if self._charge is not None:
-            due = self._charge * (price - point.paid).clamp_min(0)
-            count = 1 if self._vectorised else max(_instances(x), 1 if rows is None else _instances(rows))
+            due = self._charge * (calls - point.paid).clamp_min(0)
+            count = 1 if self._vectorised else max(mapped_count(x), 1 if rows is None else mapped_count(rows))
             self.memo.calls, point.paid = self.memo.calls + count * due, point.paid + due
-            self.memo.most_calls += count * max(price - max(point.surely_paid, point.price), 0)
-            self.memo.differentiated |= x.requires_grad or (count == 1 and _is_transformed(x))
-            point.surely_paid, point.price = max(point.surely_paid, price * self._is_certain), max(point.price, price)
+            self.memo.most_calls += count * max(calls - max(point.surely_paid, point.most_asked), 0)
+            self.memo.differentiated |= x.requires_grad or (count == 1 and is_transformed(x))
+            point.surely_paid = max(point.surely_paid, calls * self._is_certain)
+            point.most_asked = max(point.most_asked, calls)
             point.asked.add(name)
         return point.known
 
@@ -337,7 +268,7 @@ class Oracle:
                 "autograd cannot follow the loss from x; write it in torch without .item(), .detach() or NumPy, "
                 "or use a gradient-free algorithm and stopping rule"
             )
-        if self._vectorised or _is_transformed(x):
+        if self._vectorised or is_transformed(x):
             return torch.func.grad_and_value(function)(x)
         with torch.enable_grad():  # Plain autograd also handles sparse tensors and users' own autograd functions.
             leaf = x.detach().requires_grad_()

@@ -13,7 +13,8 @@ from ..utils import trees
 from ..utils.simplex import level
 from .instances import Theta
 
-Setting = float | Tensor | str
+Coefficient = float | Tensor | str
+"""A weight or a limit, or the key of θ that holds it."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Penalty:
         return (labels.bincount(values) / labels.bincount())[labels]
 
     def subgradient(self, x: Tensor, gradient: Tensor, theta: Theta) -> Tensor:
+        """The shortest vector in gradient + ∂h(x)."""
         if self.least_subgradient is not None:
             return self.least_subgradient(x, gradient, theta)
         precision = torch.finfo(x.dtype)
@@ -50,31 +52,31 @@ class Penalty:
         return (x - self.prox(x - step * gradient, step, theta)) / step
 
 
-def _look_up(setting: Setting, theta: Theta, x: Tensor) -> Tensor:
-    return torch.as_tensor(theta[setting] if isinstance(setting, str) else setting, dtype=x.dtype, device=x.device)
+def _look_up(given: Coefficient, theta: Theta, x: Tensor) -> Tensor:
+    return torch.as_tensor(theta[given] if isinstance(given, str) else given, dtype=x.dtype, device=x.device)
 
 
-def _requirement(words: str, holds: Callable[..., Tensor], *settings: Setting) -> dict[str, Callable[[Theta], Tensor]]:
+def _requirement(words: str, holds: Callable[..., Tensor], *parts: Coefficient) -> dict[str, Callable[[Theta], Tensor]]:
     """Constants are checked now, and keys of θ whenever there is a θ."""
 
     def test(theta: Theta) -> Tensor:
         values = (
-            theta[item] if isinstance(item, str) else trees.real(item, "a penalty's setting") for item in settings
+            theta[item] if isinstance(item, str) else trees.real(item, "a penalty's weight or limit") for item in parts
         )
         return holds(*values).all()
 
-    if keys := [f"θ[{setting!r}]" for setting in settings if isinstance(setting, str)]:
+    if keys := [f"θ[{given!r}]" for given in parts if isinstance(given, str)]:
         return {f"{words} ({' and '.join(keys)})": test}
     if not test({}):
-        raise ValueError(f"{words}, but got {' and '.join(map(str, settings))}")
+        raise ValueError(f"{words}, but got {' and '.join(map(str, parts))}")
     return {}
 
 
-def _weight_requirement(weight: Setting) -> dict[str, Callable[[Theta], Tensor]]:
+def _weight_requirement(weight: Coefficient) -> dict[str, Callable[[Theta], Tensor]]:
     return _requirement("a penalty's weight must not be negative", lambda w: w >= 0, weight)
 
 
-def l1(weight: Setting) -> Penalty:
+def l1(weight: Coefficient) -> Penalty:
     """The penalty Σ weight·|x|, which makes solutions sparse. `weight` is a number, an array or a key of θ."""
     requires = _weight_requirement(weight)
 
@@ -126,9 +128,8 @@ class Box(Penalty):
 def box(lower: Any = -math.inf, upper: Any = math.inf) -> Penalty:
     """The constraint lower ≤ x ≤ upper. If the start is a dict, a limit may be a dict of some of its names."""
     words = "a box is empty unless its lower limit is at most its upper limit"
-    by_name = isinstance(lower, Mapping) or isinstance(
-        upper, Mapping
-    )  # The problem puts them in order, and checks them.
+    # Limits that are given by name are put in order and checked by the problem, which knows the start.
+    by_name = isinstance(lower, Mapping) or isinstance(upper, Mapping)
     requires = {} if by_name else _requirement(words, operator.le, lower, upper)
 
     def value(x: Tensor, theta: Theta) -> Tensor:
@@ -151,7 +152,7 @@ def non_negative() -> Penalty:
     return box(lower=0.0)
 
 
-def group(weight: Setting, groups: Tensor | list[int]) -> Penalty:
+def group(weight: Coefficient, groups: Tensor | list[int]) -> Penalty:
     """weight·Σ_g ‖x_g‖, where `groups` gives the number of each coordinate's group."""
     requires = _weight_requirement(weight)
     names, labels = torch.as_tensor(groups).flatten().unique(return_inverse=True)

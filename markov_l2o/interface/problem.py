@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,22 +23,16 @@ from .instances import Theta, Watched
 from .least_squares import LeastSquares
 from .penalties import Box, Penalty
 from .rows import Rows
-from .stop import Rule, fit_within, kkt_below, when
+from .shapes import Shapes, unflatten
+from .stop import KKT_TOLERANCE, Rule, fit_within, kkt_below, when
 
 MAX_STEPS = 10_000_000
 
-AUXILIARY = "(auxiliary)"
-"""The entry of a start that holds what a reformulation has added. Solutions leave it out."""
-
-Shapes = torch.Size | dict[str, torch.Size]
-
-
-def unflatten(x: Tensor, shapes: Shapes) -> Any:
-    """A flat x in these shapes. Leading axes are kept."""
-    if not isinstance(shapes, dict):
-        return x.reshape(x.shape[:-1] + shapes)
-    parts = x.split([shape.numel() for shape in shapes.values()], -1)
-    return {key: part.reshape(x.shape[:-1] + shape) for (key, shape), part in zip(shapes.items(), parts, strict=True)}
+"""Far more steps than any repeated solve takes, and few enough for the exported C to count in an `int`."""
+_EXAMPLES = 8
+"""Instances for the dry run. One of them may be bad without the problem being refused."""
+_MOST_TYPE_CHOICES = 256
+"""Every choice of which entries of θ stay whole numbers is tried, for up to eight such entries."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,18 +89,22 @@ class Problem:
             with blaming("start"):  # A copy, so that training the module later does not move a certified start.
                 object.__setattr__(self, "start", trees.apply(torch.clone, self._start({})))
         if not callable(self.theta):
-            data, labels, unusable = instances.table(self._prepared(self.theta), self.labels, self.missing)
-            if not data:
-                raise ValueError(next(iter(unusable.values())))
-            instances.count(data)
-            object.__setattr__(self, "labels", labels)
-            object.__setattr__(self, "theta", self._with_working_types(data))
-            if unusable:
-                self._require_unread(unusable)
+            self._adopt_instances()
         if isinstance(self.penalty, Box) and self.penalty.has_names:
             object.__setattr__(self, "penalty", self.penalty.by_position(self.shapes))
-        if not callable(self.theta):
-            self.check(self.theta)
+        if self.own_instances is not None:
+            self.check(self.own_instances)
+
+    def _adopt_instances(self) -> None:
+        """Replace the user's container by tensors."""
+        data, labels, unusable = instances.table(self._prepared(self.theta), self.labels, self.missing)
+        if not data:
+            raise ValueError(next(iter(unusable.values())))
+        instances.count(data)
+        object.__setattr__(self, "labels", labels)
+        object.__setattr__(self, "theta", self._with_working_types(data))
+        if unusable:
+            self._require_unread(unusable)
 
     def _settle_constraints(self) -> None:
         if not isinstance(self.constraints, Linear):
@@ -116,7 +114,7 @@ class Problem:
                 "a problem has a penalty or constraints, not both; write bounds as rows of the constraints"
             )
         if self.stop is None:
-            object.__setattr__(self, "stop", kkt_below(1e-5))
+            object.__setattr__(self, "stop", kkt_below(KKT_TOLERANCE))
         if isinstance(self.stop, Rule) and not (self.stop.sees_state or self.stop.is_never):
             raise ValueError(f"the rule {self.stop} ignores the constraints; use ml.stop.kkt_below")
 
@@ -129,16 +127,27 @@ class Problem:
 
     def _require_unread(self, unusable: dict[str, str]) -> None:
         """Entries that are not numbers, such as names and dates, are dropped unless the problem asks for them."""
-        theta = Watched(trees.take(self.theta, 0))
-        calls = [self._start, lambda theta: self.loss(self._start(theta), theta), self.optimum, self.smoothness]
-        calls += [lambda theta: self.stop(self._start(theta), theta)] if callable(self.stop) else []  # type: ignore[operator]
-        calls += [lambda theta: self.penalty.value(self.initial_point(theta), theta)] if self.penalty else []  # type: ignore[union-attr]
-        calls += [lambda theta: self.constraints.at(theta, self.dimension, self.dtype)] if self.constraints else []  # type: ignore[union-attr]
-        for call in filter(callable, calls):
-            with contextlib.suppress(Exception), seeded(0), Promote(self.dtype):  # The dry run reports any failure.
-                call(theta)
-        for key in (key for key in unusable if key in theta.read or theta.reads_all):
-            raise ValueError(unusable[key])
+        theta, penalty, constraints = Watched(trees.take(self.theta, 0)), self.penalty, self.constraints
+        of_point = [function for function in (self.loss, self.stop) if callable(function)]
+        readers = [
+            self._start,
+            self.optimum,
+            self.smoothness,
+            *(lambda theta, function=function: function(self._start(theta), theta) for function in of_point),
+            penalty and (lambda theta: penalty.value(self.initial_point(theta), theta)),
+            constraints and (lambda theta: constraints.at(theta, self.dimension, self.dtype)),
+        ]
+        for read in filter(callable, readers):
+            with contextlib.suppress(Exception), self._trying():  # The dry run reports any failure.
+                read(theta)
+        if wanted := [key for key in unusable if key in theta.read or theta.reads_all]:
+            raise ValueError(unusable[wanted[0]])
+
+    @contextlib.contextmanager
+    def _trying(self) -> Iterator[None]:
+        """Call users' functions as a run would, and leave no trace in the random generators."""
+        with plain_torch(), seeded(0), Promote(self.dtype):
+            yield
 
     def replace(self, **changes: Any) -> "Problem":
         """A copy with some arguments changed, such as `theta=held_out` or `t_max=250`."""
@@ -147,14 +156,23 @@ class Problem:
     def __repr__(self) -> str:
         return f"Problem({self.name!r}, t_max={self.t_max})"
 
+    @property
+    def own_instances(self) -> Theta | None:
+        """The instances that were given as `theta`, or None if θ is drawn by a program."""
+        return None if callable(self.theta) else self.theta
+
+    @property
+    def instance_count(self) -> int | None:
+        """The number of `own_instances`, or None if a program can draw any number."""
+        return None if self.own_instances is None else instances.count(self.own_instances)
+
     @cached_property
     def examples(self) -> list[Theta]:
         """A few instances, which tell shapes and serve the dry run."""
-        if not callable(self.theta):
-            count = min(8, instances.count(self.theta))
-            return [trees.apply(torch.clone, trees.take(self.theta, i)) for i in range(count)]
+        if count := self.instance_count:
+            return [trees.apply(torch.clone, trees.take(self.theta, i)) for i in range(min(count, _EXAMPLES))]
         with plain_torch(), seeded(0, Reach(self.theta).generators.values()), blaming("theta"):
-            draws = [self.theta() for _ in range(8)]
+            draws = [self.theta() for _ in range(_EXAMPLES)]
             if not all(isinstance(draw, Mapping) for draw in draws):
                 raise MistakeError(f"theta must return a dict of tensors, not {type(draws[0]).__name__}")
             tensors = [
@@ -181,7 +199,7 @@ class Problem:
         """Whether autograd can follow the loss. If not, only gradient-free algorithms and rules apply."""
         for theta in self.examples:
             try:
-                with plain_torch(), seeded(0), torch.enable_grad(), Promote(self.dtype):
+                with self._trying(), torch.enable_grad():
                     x = self.initial_point(theta).clone().requires_grad_()
                     torch.autograd.grad(self.value(x, theta), x)
                 return True
@@ -193,7 +211,7 @@ class Problem:
     def keys_in_objective(self) -> list[str]:
         """The entries of θ that the loss or the penalty looks at. Any other, such as a ground truth, is no input."""
         theta = Watched(self.examples[0])
-        with plain_torch(), seeded(0), Promote(self.dtype):
+        with self._trying():
             self.value(x := self.initial_point(self.examples[0]), theta)
             if self.penalty is not None:
                 self.penalty.value(self.shaped(x), theta)
@@ -206,17 +224,19 @@ class Problem:
 
     @cached_property
     def residual_count(self) -> int:
-        with plain_torch(), seeded(0), Promote(self.dtype):
+        """The length of `residuals`."""
+        with self._trying():
             return len(self.residuals(self.initial_point(self.examples[0]), self.examples[0]))
 
     def residuals(self, x: Tensor, theta: Theta) -> Tensor:
-        """At a flat x, as one real vector."""
+        """The residuals of a least-squares loss at a flat x, as one real vector."""
         if self.squares is None:
             raise MistakeError("residuals and their Jacobian need a loss from ml.least_squares")
         return self.squares.flat(self.unflatten(x), theta).to(x.dtype)
 
     @cached_property
     def rule(self) -> Rule:
+        """`stop` as a `Rule`, also if it was given as a function."""
         return self.stop if isinstance(self.stop, Rule) else when(self.stop, self.differentiable)
 
     @property
@@ -292,10 +312,10 @@ class Problem:
             return {key: value if key in kept else value.to(self.dtype) for key, value in theta.items()}
 
         subsets = (kept for size in range(len(whole) + 1) for kept in itertools.combinations(whole, size))
-        for kept in itertools.islice(subsets, 256 if whole else 0):
+        for kept in itertools.islice(subsets, _MOST_TYPE_CHOICES if whole else 0):
             theta = converted(trees.take(data, 0), kept)
             try:
-                with seeded(0), Promote(self.dtype):
+                with self._trying():
                     self.loss(self._start(theta), theta)
             except Exception:  # Try the next choice; the dry run reports a loss that fails with all of them.
                 continue

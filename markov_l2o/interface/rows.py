@@ -41,9 +41,8 @@ class Subset(TorchDistribution):
     def _floyd(self, sample_shape: Sequence[int]) -> Tensor:
         """Row j is uniform up to a limit that grows by one each time, or is that limit if it repeats an earlier row."""
         limits = np.arange(self.count - self.size, self.count)
-        rows = (
-            torch.rand(self.size, math.prod(sample_shape), dtype=torch.float64).numpy() * (limits[:, None] + 1)
-        ).astype(np.int64)
+        uniform = torch.rand(self.size, math.prod(sample_shape), dtype=torch.float64).numpy()
+        rows = (uniform * (limits[:, None] + 1)).astype(np.int64)
         for j in range(1, self.size):
             rows[j][(rows[:j] == rows[j]).any(0)] = limits[j]
         return torch.from_numpy(rows.T.copy()).reshape(*sample_shape, self.size)

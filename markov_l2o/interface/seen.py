@@ -20,8 +20,8 @@ from torch import Tensor
 from ..utils import trees
 from ..utils.reach import Reach
 
-_NUMBERS_NOTED = 4
-"""So many of each learned tensor's numbers are enough to know a copy by."""
+_NUMBERS_NOTED, _NUMBERS_SEARCHED = 4, 1000
+"""A few of each learned tensor's numbers are enough to know a copy by. They are taken from among its first."""
 
 _LEARNED_NUMBERS: dict[float, list["Seen"]] = {}
 
@@ -40,11 +40,9 @@ class Seen:
 
 
 def _numbers(tensor: Tensor) -> NDArray[np.float64]:
-    return (
-        tensor.double().numpy(force=True).reshape(-1)
-        if tensor.is_floating_point() and not tensor.is_sparse
-        else np.zeros(0)
-    )
+    if not tensor.is_floating_point() or tensor.is_sparse:
+        return np.zeros(0)
+    return tensor.double().numpy(force=True).reshape(-1)
 
 
 def marked(alpha: Any, seen: Seen) -> Any:
@@ -59,7 +57,9 @@ def note_numbers(learned: Any, seen: Seen) -> None:
     """Know these tensors' numbers again. A short one, such as 0.25, could be anyone's."""
     instances = dataclasses.replace(seen, seeds=frozenset())  # Seeds would make results depend on what was loaded.
     for leaf in trees.leaves(learned) if seen.instances else ():
-        long = (number for number in _numbers(leaf)[:1000].tolist() if not _is_short(number, leaf.itemsize))
+        long = (
+            number for number in _numbers(leaf)[:_NUMBERS_SEARCHED].tolist() if not _is_short(number, leaf.itemsize)
+        )
         for number in itertools.islice(long, _NUMBERS_NOTED):
             if instances not in (sources := _LEARNED_NUMBERS.setdefault(number, [])):
                 sources.append(instances)

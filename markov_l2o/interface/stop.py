@@ -16,6 +16,11 @@ from .constraints import System, kkt_residual
 from .instances import Theta
 from .penalties import Box
 
+KKT_TOLERANCE = 1e-5
+"""The default for problems with constraints, in the units of the constraints and of the gradient."""
+_USUAL_LOG_DISTANCE = 14.0
+"""Six orders of magnitude. Training takes an error to have so far to fall if the rule has no tolerance."""
+
 
 class Observer(Protocol):
     """What a rule asks of `ml.Oracle`, which is built on problems and so on rules."""
@@ -64,13 +69,14 @@ class Rule:
         return (residual - floor).clamp_min(torch.finfo(residual.dtype).tiny).log()
 
     def log_distance(self, log_error: Tensor) -> Tensor:
-        """How far a log error still has to fall. Without a tolerance, it is taken to be six orders of magnitude."""
+        """How far a log error still has to fall."""
         if not math.isfinite(self.tolerance):
-            return torch.full_like(log_error, 14.0)
+            return torch.full_like(log_error, _USUAL_LOG_DISTANCE)
         return log_error - self.log_error(torch.tensor(self.tolerance, dtype=log_error.dtype))
 
     @property
     def is_never(self) -> bool:
+        """Whether this is `ml.stop.never()`."""
         return self.tolerance == -math.inf
 
     def __str__(self) -> str:
@@ -79,17 +85,16 @@ class Rule:
 
 @dataclass(frozen=True)
 class _Predicate(Rule):
+    """A user's function decides. The residual serves only to measure progress."""
+
     function: Callable[..., Any]
 
     def check(self, oracle: Observer, x: Tensor) -> tuple[Tensor, Tensor]:
         if self.sees_state and oracle.state is None:  # A trial point has no state yet.
             return self.residual(oracle, x), torch.zeros_like(x[0], dtype=torch.bool)
-        given = (
-            oracle.problem.unflatten(x.clone()),
-            oracle.theta,
-            *[trees.apply(torch.clone, oracle.state) for _ in range(self.sees_state)],
-        )
-        met = torch.as_tensor(self.function(*given), device=x.device)
+        point = oracle.problem.unflatten(x.clone())
+        state = [trees.apply(torch.clone, oracle.state)] if self.sees_state else []
+        met = torch.as_tensor(self.function(point, oracle.theta, *state), device=x.device)
         if met.dtype != torch.bool or met.numel() != 1:
             raise MistakeError("the stopping rule must return one True or False, as in `x.norm() < 1e-3`")
         return self.residual(oracle, x), met.reshape(())
@@ -195,7 +200,7 @@ def _takes_three(function: Callable[..., Any]) -> bool:
 
 def when(function: Callable[..., Any], differentiable: bool) -> Rule:
     """The rule for a function of (x, θ) or (x, θ, state). Progress is measured by the gradient, or else by the loss."""
-    measure = gradient_below(1.0) if differentiable else loss_below(0.0)
+    progress = gradient_below(1.0) if differentiable else loss_below(0.0)
     return _Predicate(
-        measure.quantity, measure.residual, math.nan, function, uses_gradient=False, sees_state=_takes_three(function)
+        progress.quantity, progress.residual, math.nan, function, uses_gradient=False, sees_state=_takes_three(function)
     )

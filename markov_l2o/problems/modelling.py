@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..interface import constraints, stop
 from ..interface.instances import Theta
-from ..interface.problem import AUXILIARY, Problem
+from ..interface.problem import Problem
+from ..interface.shapes import AUXILIARY
 from .quadratic_programs import T_MAX, TOLERANCE
 
 MAX_VARIABLES, MAX_ENTRIES = 2000, 20_000

@@ -102,7 +102,7 @@ class _TaskPickler(cloudpickle.CloudPickler):
     """Unlike pickle, it carries functions from a script or a notebook. It leaves a problem's instances at home."""
 
     def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, Problem) and not callable(thing.theta):
+        if isinstance(thing, Problem) and thing.own_instances is not None:
             return object.__new__, (Problem,), vars(thing) | {"theta": trees.stack(thing.examples)}
         return (Seen, ()) if isinstance(thing, Seen) else super().reducer_override(thing)
 

@@ -208,7 +208,7 @@ def _problem_differences(
     ]
     if "boundary" in probes and not torch.equal(fingerprint.stops(problem, theta, probes["boundary"]), probes["stops"]):
         names.append("stopping rule or its tolerance")
-    comparable = same_distribution and callable(problem.theta) and probes["drawn"]
+    comparable = same_distribution and problem.own_instances is None and probes["drawn"]
     if comparable and trees.same(fingerprint.random_numbers(), probes["random"], 1e-6):
         then = probes.get("mean", theta)  # Format 1 has only the averages of the examples.
         drawn = fingerprint.mean_of_draws(problem) if "mean" in probes else fingerprint.averages(problem)

@@ -48,7 +48,7 @@ def facts(problem: Problem) -> dict[str, Any]:
 
 def averages(problem: Problem) -> Theta:
     """Two values of θ, each the average of half of the examples or of the instances."""
-    pool = trees.stack(problem.examples) if callable(problem.theta) else problem.theta
+    pool = problem.own_instances or trees.stack(problem.examples)
 
     def middle(values: Tensor) -> Tensor:
         return values.nanmean(0) if values.is_floating_point() else values.long().median(0).values.to(values.dtype)

@@ -26,7 +26,7 @@ def from_format_1(content: dict[str, Any], facts: dict[str, Any], problem: Probl
     declared_smoothness = not content["probes"]["behaviour"]["declared optimum or smoothness"][:, -1].isnan().all()
     if declared_smoothness:  # That was then the default step of `residual_below`, and the words left it out.
         facts["stopping rule"] = facts["stopping rule"].replace(_RESIDUAL, _AT_DECLARED_STEP)
-    if callable(problem.theta) and Reach(problem.theta).generators:  # They were not seeded, so the draws differ.
+    if problem.own_instances is None and Reach(problem.theta).generators:  # They were not seeded, so the draws differ.
         content["probes"]["drawn"] = False
 
 
@@ -55,7 +55,7 @@ def with_certified_rule(problem: Problem, facts: dict[str, Any]) -> Problem:
 
 def require_certificate_holds(problem: Problem, algorithm: Algorithm, certificate: Certificate, path: Path) -> None:
     """Format 1 has only the first steps of a run. So whole runs on new problems are held against the certificate."""
-    if callable(problem.theta):
+    if problem.own_instances is None:
         problems = Problems(problem, min(max(certificate.n, 1000), _MOST_RUNS), derive("load"))
         if findings := contradiction(run_all(Kernel(problem, algorithm, detailed=False), problems, ()), certificate):
             raise ValueError(

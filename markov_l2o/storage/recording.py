@@ -29,7 +29,7 @@ from ..utils.precision import Promote
 from . import graphs
 
 _ASKED: dict[str, Callable[..., Any]] = {
-    **{name: getattr(Oracle, name) for name in Oracle.QUESTIONS},
+    **{name: getattr(Oracle, name) for name in Oracle.QUERIES},
     "smoothness": lambda oracle: torch.as_tensor(oracle.smoothness),
     "start": lambda oracle: oracle.start,
     "constraints": lambda oracle: tuple(oracle.constraints),

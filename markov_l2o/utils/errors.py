@@ -55,10 +55,8 @@ def current_line() -> str:
 
 def caller_level() -> int:
     """The `stacklevel` at which a warning points to users' code."""
-    frames = traceback.walk_stack(sys._getframe(1))
-    return 1 + sum(
-        1 for _ in itertools.takewhile(lambda item: item[0].f_code.co_filename.startswith(_LIBRARIES), frames)
-    )
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + len(list(itertools.takewhile(lambda file: file.startswith(_LIBRARIES), files)))
 
 
 @contextmanager

@@ -92,6 +92,7 @@ def state_of(generator: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 
 def reseed(generator: Any, seed: int) -> None:
+    """Seed a generator of torch, NumPy or Python, with all the bits of `seed`."""
     if isinstance(generator, np.random.BitGenerator):
         generator.state = type(generator)(seed).state
     elif isinstance(generator, torch.Generator):

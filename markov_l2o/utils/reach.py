@@ -33,17 +33,9 @@ _TRANSPARENT |= {"abc", "collections", "contextlib", "copy", "dataclasses", "enu
 _TRANSPARENT |= {"_functools", "_thread", "_abc", "_collections", "weakref"}
 """Packages that draw no random numbers except through torch, or under one of the `_SUSPECT_NAMES`."""
 
-_SUSPECT_NAMES = {
-    "random",
-    "seed",
-    "manual_seed",
-    "set_rng_seed",
-    "set_rng_state",
-    "open",
-    "eval",
-    "exec",
-    "__import__",
-}
+_SUSPECT_NAMES = {"random", "seed", "manual_seed", "set_rng_seed", "set_rng_state"}
+_SUSPECT_NAMES |= {"open", "eval", "exec", "__import__"}
+"""Code that uses one of these may draw or reseed outside torch, or run code that cannot be looked into."""
 _LIBRARIES = _TRANSPARENT | sys.stdlib_module_names | {"scipy", "sklearn", "pandas", "PIL", "matplotlib", "_pytest"}
 """Packages whose own code is not looked into."""
 
@@ -98,8 +90,9 @@ def _identifiers(code: types.CodeType) -> set[str]:
 
 
 class Reach:
-    """`generators` and `iterators` are by the name under which they are reached.
+    """Everything that the `roots` can reach, but for objects of the types that it is `ignoring`.
 
+    `generators` and `iterators` are by the name under which they are reached.
     `opaque` tells that the code may draw random numbers outside torch, or reseed it.
     """
 
@@ -265,9 +258,8 @@ def _summary(leaf: Any) -> Hashable:
         if isinstance(leaf, io.IOBase):
             return leaf.tell() if leaf.readable() else None
         if isinstance(leaf, torch.Tensor):
-            leaf = (leaf if leaf.layout == torch.strided else leaf.to_sparse_coo().coalesce().values()).numpy(
-                force=True
-            )
+            entries = leaf if leaf.layout == torch.strided else leaf.to_sparse_coo().coalesce().values()
+            leaf = entries.numpy(force=True)
         if isinstance(leaf, np.ndarray) and leaf.size > _MOST_HASHED:
             leaf = leaf.flat[:: leaf.size // _MOST_HASHED | 1]
         return zlib.crc32(pickle.dumps(leaf))

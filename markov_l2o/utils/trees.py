@@ -61,14 +61,17 @@ def take(tree: Tree, index: Any) -> Tree:
 
 
 def stack(trees: Sequence[Tree]) -> Tree:
+    """Trees of one structure as one, along a new first axis of every leaf."""
     return apply(lambda *parts: torch.stack(parts), *trees)
 
 
 def concatenate(trees: Sequence[Tree]) -> Tree:
+    """Trees of one structure as one, along the first axis of every leaf."""
     return apply(lambda *parts: torch.cat(parts), *trees)
 
 
 def choose(condition: Tensor, yes: Tree, no: Tree) -> Tree:
+    """`torch.where` for every leaf."""
     return apply(lambda a, b: torch.where(condition, a, b), yes, no)
 
 
