@@ -108,7 +108,7 @@ class Solver(Contents):
 
     def require_unchanged(self) -> None:
         """Raise if the problem or the algorithm now reads other values than it did when the solver was made."""
-        self._kernel.reliance.require_unchanged()
+        self._kernel.dependencies.require_unchanged()
         if self._kernel.graphs and Kernel(self.problem, self.deployed, detailed=False).digest() != self.digest:
             raise ValueError(
                 "a value that the problem or the algorithm reads has changed since this solver was made, "

@@ -39,7 +39,9 @@ class Solving:
     def __init__(self, kernel: Kernel, certificate: Certificate | None) -> None:
         self.kernel, self.problem, self.certificate = kernel, kernel.problem, certificate
         self._is_random = bool(kernel.varying or trees.leaves(kernel.layout.eta))
-        self._has_single = kernel.engine == "native" and not (self._is_random or kernel.transition.trust.doubtful)
+        self._has_single = kernel.engine == "native" and not (
+            self._is_random or kernel.transition.derivatives.needs_checking
+        )
         self._idle: list[Single] = []
 
     def __call__(self, theta: Any, seed: int = 0, start: Any = None, max_steps: int | None = None) -> Solution:
@@ -67,7 +69,7 @@ class Solving:
 
     def _batch(self, theta: Any, seed: int, start: Any, horizon: int) -> Solution:
         kernel, example = self.kernel, self.problem.examples[0]
-        kernel.reliance.require_unchanged()
+        kernel.dependencies.require_unchanged()
         needed = {key: example[key] for key in (kernel.keys_read if kernel.graphs else None) or example}
         data, axes = self.problem.conform(theta, needed)
         points, n = None, instances.count(data)

@@ -95,7 +95,7 @@ def test_the_cost_ratio_is_above_the_observed_one_and_has_no_units(x, ratio, uni
 
 
 def worst_miss_rate(bound, n=250):
-    """Exact, over all laws on {0.2, 1}: the miss rate peaks where the mean just passes a value of the bound."""
+    """Exact, for all distributions on {0.2, 1}: the miss rate peaks where the mean just passes a bound's value."""
     values = np.array([bound(np.repeat([0.2, 1.0], [n - k, k])) for k in range(n + 1)])
     shares = np.clip((values - 0.2) / 0.8, 0, 1)
     return max(stats.binom.cdf(k, n, p) for k, p in enumerate(shares[:-1]))

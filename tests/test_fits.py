@@ -70,6 +70,7 @@ def test_poisson_counts_get_the_maximum_likelihood_and_fishers_errors():
     "function",
     [
         lambda w, p: torch.exp(-1j * p[0] * w),
+        lambda w, p: (1j * w * p[0]) ** 2.5,  # At w = 0 its logarithm is infinite.
         lambda w, p: 1 + 2 / (1 + (1j * (w + 1) * p[0]) ** 0.8),
         lambda w, p: torch.sqrt(p[0] + 1j * w).tanh() * torch.polar(p[0], w).conj() - (p[0] * (1 + 1j)).sin(),
     ],

@@ -1,4 +1,4 @@
-"""Ordinary programs that could feed a certificate wrong data get the law and the loss as written, or are refused."""
+"""Programs that could feed a certificate wrong data get the distribution and the loss as written, or are refused."""
 
 import functools
 import itertools

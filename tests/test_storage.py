@@ -106,16 +106,16 @@ def test_another_problem_is_refused(saved, changes, message):
 
 
 def test_a_rare_kind_of_problem_that_is_added_is_refused(tmp_path):
-    def law(share):
+    def distribution(share):
         def theta():
             c = pyro.sample("c", dist.Uniform(0.1, 1.0))
             return {"c": torch.where(c > 1 - share, 0.01, c)}
 
         return scalar(theta)
 
-    fixed_solver(law(0.0), ml.algorithms.GradientDescent(1.0)).save(tmp_path / "solver")
+    fixed_solver(distribution(0.0), ml.algorithms.GradientDescent(1.0)).save(tmp_path / "solver")
     with pytest.raises(ValueError, match="distribution of θ"):
-        ml.load(tmp_path / "solver", law(0.01))
+        ml.load(tmp_path / "solver", distribution(0.01))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def averaged_over_the_batch(start, *arguments):
     return given._replace(theta={key: value.mean(0).expand_as(value) for key, value in given.theta.items()})
 
 
-def cached_laws(monkeypatch):
+def cached_samplers(monkeypatch):
     monkeypatch.setattr(blocks, "theta_sampler", functools.cache(sampler.theta_sampler))
 
 
@@ -72,7 +72,7 @@ FAULTS = {
         issuing.Certification, "digest", lambda *_: ""
     ),
     "any_edit_gets_new_problems": wrapping(issuing.Certification, "digest", lambda *_: ""),
-    "a_program_that_is_edited_between_calls_is_read_again": cached_laws,
+    "a_program_that_is_edited_between_calls_is_read_again": cached_samplers,
     "instances_that_a_solver_has_seen_cannot_certify_it": wrapping(Algorithm, "seen", lambda *_: Seen()),
     "what_was_seen_travels_with_alpha": wrapping(Algorithm, "seen", lambda *_: Seen()),
     "other_columns_do_not_make_an_instance_new": wrapping(certify, "split", lambda split, *given: split(*given[:-1])),

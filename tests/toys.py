@@ -16,11 +16,13 @@ SCALAR_MEAN, SCALAR_TIMEOUTS, COIN_MEAN = 13.88369551393, 0.03226267782658, 9.94
 def scalar(theta=None, **changes):
     """θx²/2 from x = 1 to |x| ≤ 0.001. At rate 1, E min(τ, 50) is SCALAR_MEAN."""
 
-    def law():
+    def distribution():
         return {"c": pyro.sample("c", dist.Uniform(torch.tensor(0.1, dtype=torch.float64), 1.0))}
 
     options = {"start": torch.ones(1), "stop": lambda x, theta: x.abs() <= 1e-3, "t_max": 50} | changes
-    return ml.Problem(law if theta is None else theta, lambda x, theta: theta["c"] * x.square().sum() / 2, **options)
+    return ml.Problem(
+        distribution if theta is None else theta, lambda x, theta: theta["c"] * x.square().sum() / 2, **options
+    )
 
 
 def scalar_steps(c, rate=1.0, t_max=50):
@@ -77,13 +79,13 @@ class Coin(Simple):
 
 
 class Rate(Simple):
-    """Gradient descent whose rate has the prior `law`."""
+    """Gradient descent whose rate has the prior `distribution`."""
 
-    def __init__(self, law=None):
-        self.law = law or dist.LogNormal(-0.5, 0.5)
+    def __init__(self, distribution=None):
+        self.distribution = distribution or dist.LogNormal(-0.5, 0.5)
 
     def prior(self, problem):
-        return {"rate": pyro.sample("rate", self.law)}
+        return {"rate": pyro.sample("rate", self.distribution)}
 
     def step(self, alpha, oracle, state, eta):
         return Point(state.x - alpha["rate"] * oracle.gradient(state.x))

@@ -56,7 +56,7 @@ def tuned(problem, n=50, seconds=False):
 
     def steps(algorithm):
         mean = float(ml.sample(problem, algorithm, n, seed=1000, keep=()).stopping_time.mean())
-        return Kernel(problem, algorithm, detailed=False).price.of(mean) if seconds else mean
+        return Kernel(problem, algorithm, detailed=False).run_time.of(mean) if seconds else mean
 
     return {name: min(grid, key=steps) if len(grid) > 1 else grid[0] for name, grid in grids(problem).items()}
 

@@ -18,8 +18,8 @@ from ..certificates.issuing import Askable, Certification, Claims, as_objective,
 from ..certificates.quality import Quality
 from ..engine.kernel import Engine, Kernel
 from ..engine.memory import require_memory
-from ..engine.price import of_draw
 from ..engine.reachable import require_reachable
+from ..engine.run_time import seconds_to_draw
 from ..engine.sampler import Sampler, theta_sampler
 from ..inference import slowness
 from ..inference.checkpoint import Checkpoint
@@ -173,7 +173,7 @@ def _default_n_prior(
 ) -> int:
     """Of your own instances it is a third, or what is left once the claims have the `least` that they need."""
     if theta is not None:
-        affordable = _SECONDS_TO_DRAW / (slow.draw * of_draw(theta) or math.inf) or _MOST_PRIOR
+        affordable = _SECONDS_TO_DRAW / (slow.draw * seconds_to_draw(theta) or math.inf) or _MOST_PRIOR
         return int(min(max(affordable, 8 * _FEWEST_PRIOR), _MOST_PRIOR))
     total = instances.count(problem.theta)
     if n is not None:

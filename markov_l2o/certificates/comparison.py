@@ -42,8 +42,8 @@ class SpeedUp(Question):
 
     def seconds(self, pilot: Runs | None) -> float:
         if pilot is None:
-            return self.baseline.price.of(self.baseline.problem.t_max)
-        return self.baseline.price.of(float(self._baseline_runs(pilot[:_TRIAL_RUNS], 0).steps.double().mean()))
+            return self.baseline.run_time.of(self.baseline.problem.t_max)
+        return self.baseline.run_time.of(float(self._baseline_runs(pilot[:_TRIAL_RUNS], 0).steps.double().mean()))
 
     def _baseline_runs(self, runs: Runs, seed: int) -> Runs:
         return run(self.baseline, Batch(runs.theta, len(runs), derive(seed, "baseline")))

@@ -52,7 +52,7 @@ class Quality(Question):
         steps = float(kernel.problem.t_max)
         if pilot is not None:
             steps = float(self.reference.solve(pilot[:_TRIAL_RUNS].theta, 0).steps.double().mean()) / self.starts
-        return self.starts * kernel.price.of(steps)
+        return self.starts * kernel.run_time.of(steps)
 
     def measure(self, runs: Runs, seed: int) -> Tensor:
         assert self.reference is not None

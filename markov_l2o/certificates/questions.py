@@ -83,7 +83,7 @@ class Average(Question):
 
     theorem: Theorem | None
 
-    is_priced: ClassVar[bool] = False
+    counts_seconds: ClassVar[bool] = False
     """Whether, as an objective, it weighs each algorithm's steps by the seconds that they take."""
 
     @property
@@ -191,7 +191,7 @@ class Mean(Average):
 class Seconds(Mean):
     """The mean stopping time, where algorithms compete on the seconds that their steps take."""
 
-    is_priced = True
+    counts_seconds = True
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ def _figure(solver: ml.Solver, seed: int, **where: Any) -> Any:
     problem, baseline = solver.problem, classical_algorithm(solver.problem)
 
     def sampled(algorithm: ml.Algorithm, steps: float) -> ml.Runs:
-        n = int(1 / Kernel(problem, algorithm, detailed=False).price.of(steps))
+        n = int(1 / Kernel(problem, algorithm, detailed=False).run_time.of(steps))
         return ml.sample(problem, algorithm, min(max(n, 16), 1000), seed=seed, keep=["residual"], **where)
 
     typical = solver.certificate["stopping_time"].bound if "stopping_time" in solver.certificate else problem.t_max

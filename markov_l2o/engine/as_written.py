@@ -45,7 +45,7 @@ def keys_read(transition: Transition, layout: Layout) -> set[str]:
     return theta.read
 
 
-class Reliance:
+class Dependencies:
     """The values that some code can reach, but for those that `exercise` changes, such as a count of its calls."""
 
     def __init__(self, reaches: Sequence[Callable[[], Reach]], exercise: Callable[[], Any]) -> None:

@@ -10,8 +10,13 @@ from torch import Tensor
 from .capture import Uncapturable, capture
 from .graph import Call, Graph, Value, flat
 
+_WHOLE_POWERS = range(1, 9)
+"""Exponents that are worth multiplying out."""
+
 
 class Pair(NamedTuple):
+    """A complex tensor or number."""
+
     real: Any
     imag: Any
 
@@ -23,7 +28,7 @@ def _pair(z: Any) -> Pair:
 
 
 def _times(a: Any, b: Any, product: Callable[[Any, Any], Any] = lambda u, v: u * v) -> Pair:
-    if isinstance(b, Tensor):
+    if isinstance(b, Tensor | int | float):
         return Pair(product(a.real, b), product(a.imag, b))
     if isinstance(a, Tensor):
         return Pair(product(a, b.real), product(a, b.imag))
@@ -56,7 +61,7 @@ def _log(z: Pair) -> Pair:
 
 
 def _power(z: Any, exponent: Any) -> Pair:
-    if isinstance(exponent, int | float) and exponent in range(1, 9):
+    if isinstance(exponent, int | float) and exponent in _WHOLE_POWERS:
         return z if exponent == 1 else _times(_power(z, exponent - 1), z)
     z = _pair(z if isinstance(z, Pair | Tensor) else torch.tensor(z, dtype=torch.complex128))
     return _exp(_times(_log(Pair(z.real.real, z.real.imag) if z.real.is_complex() else z), exponent))
@@ -122,7 +127,7 @@ def _replayed(graph: Graph, *inputs: Tensor) -> Sequence[Tensor]:
         return Pair(constant.real.clone(), constant.imag.clone()) if constant.is_complex() else constant
 
     for call in graph.calls:
-        name, results = call.name.split(".")[1], [value for value in call.results if value]
+        name, results = call.operation, [value for value in call.results if value]
         if not any(value.dtype.is_complex for value in (*call.operands, *results)):
             operands = list(dict.fromkeys(call.operands))
             found = Graph(operands, [call], results)(*map(look_up, operands))

@@ -15,7 +15,7 @@ from ..utils import trees
 from ..utils.isolation import plain_torch, seeded
 from ..utils.precision import CPU
 from .capture import Uncapturable, capture
-from .gradients import Trust
+from .gradients import Derivatives
 from .transition import Carry, Layout, Transition
 
 
@@ -60,7 +60,7 @@ def call_limit(transition: Transition, layout: Layout, captured: bool) -> int | 
 def _with(transition: Transition, **changes: Any) -> Transition:
     problem: Problem = copy.copy(transition.problem)
     vars(problem).update(changes)
-    return dataclasses.replace(transition, problem=problem, trust=Trust())
+    return dataclasses.replace(transition, problem=problem, derivatives=Derivatives())
 
 
 def _algorithm_can_be_captured(transition: Transition, layout: Layout) -> bool:

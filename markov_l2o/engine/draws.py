@@ -18,11 +18,15 @@ Numbers = NDArray[np.int64]
 _DRAWS_AT_ONCE, _NUMBERS_AT_ONCE = 4096, 2**15
 """Enough to hide the cost of calling a distribution, and little to waste on runs that have stopped."""
 
+_ONE_BY_ONE = 16
+"""Draws at once, if each takes a call of its own and so nothing is gained by more."""
 _FIRST_STRETCH, _FIRST_NUMBERS = 32, 2048
 """A run with a seed of its own starts with so many numbers, which take as long to draw as the call itself."""
 
 
 class Noise(Protocol):
+    """A source of η. Engines ask for it a stretch of steps at a time."""
+
     def stretch(self, runs: Numbers, taken: int) -> tuple[int, Sequence[Tensor]]:
         """For runs that have taken so many steps, a number of further steps and their η, as (run, step, …) leaves."""
 
@@ -52,7 +56,11 @@ class Draws:
 
     @property
     def _most(self) -> int:
-        return max(min(_DRAWS_AT_ONCE, _NUMBERS_AT_ONCE // max(self.size, 1)), 1) if self.sampler.vectorised else 16
+        return (
+            max(min(_DRAWS_AT_ONCE, _NUMBERS_AT_ONCE // max(self.size, 1)), 1)
+            if self.sampler.vectorised
+            else _ONE_BY_ONE
+        )
 
     def stretch(self, runs: Numbers, taken: int) -> tuple[int, Sequence[Tensor]]:
         """Stretches double in length, so that a run uses at least half of what is drawn for it."""

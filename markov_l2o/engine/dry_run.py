@@ -14,7 +14,7 @@ from ..utils import trees
 from ..utils.errors import MistakeError, blaming
 from ..utils.isolation import plain_torch, seeded
 from ..utils.reach import changed_by
-from .gradients import Trust, examine
+from .gradients import Derivatives, examine
 from .randomness import draws_from, uses_entropy
 from .transition import Layout, Start, Transition
 
@@ -27,7 +27,7 @@ def dry_run(transition: Transition, alpha: Alpha, eta: Any) -> tuple[Transition,
             attempt = dataclasses.replace(transition, promoted=promoted)
             try:
                 with plain_torch(), seeded(0), attempt.context():
-                    attempt = dataclasses.replace(attempt, trust=_check_loss(problem, theta))
+                    attempt = dataclasses.replace(attempt, derivatives=_check_loss(problem, theta))
                     with blaming(transition.algorithm.label()):
                         start = Start.cold(problem, problem.t_max, theta, alpha)
                         return _try_steps(attempt, *trees.apply(torch.clone, (start, eta)))
@@ -36,7 +36,7 @@ def dry_run(transition: Transition, alpha: Alpha, eta: Any) -> tuple[Transition,
     raise errors[1]
 
 
-def _check_loss(problem: Problem, theta: Theta) -> Trust:
+def _check_loss(problem: Problem, theta: Theta) -> Derivatives:
     rows, given = problem.rows, trees.apply(torch.clone, theta)
     for key in rows.keys if rows else ():
         if rows and (key not in theta or theta[key].shape[:1] != (rows.count,)):
@@ -51,11 +51,11 @@ def _check_loss(problem: Problem, theta: Theta) -> Trust:
         raise MistakeError(f"the loss is {float(value)} at the start; choose a start at which it is finite")
     if not all(problem.value(x, given) == value for _ in range(4)):
         raise MistakeError("the loss is random; draw its randomness in theta, and put modules in eval() mode")
-    trust = examine(problem, given, x) if problem.differentiable else Trust()
-    oracle = Oracle(problem, given, linearised=trust.linearised)
+    derivatives = examine(problem, given, x) if problem.differentiable else Derivatives()
+    oracle = Oracle(problem, given, linearised=derivatives.linearised)
     with blaming(f"the penalty or the stopping rule, at θ with the keys {list(theta)},"):
         oracle.prox(x, 1.0), oracle.objective(x), problem.rule.check(oracle, x)
-    return trust
+    return derivatives
 
 
 def _try_steps(transition: Transition, start: Start, eta: Any) -> tuple[Transition, Layout]:

@@ -32,6 +32,9 @@ _SPREADS = (1.0, 1e-1, 1e-3)
 """Distances from the start at which the gradient is tried, relative to the start's size."""
 
 _STEPS = tuple(10.0**-k for k in range(2, 9))
+"""The lengths of the differences, relative to x."""
+_STEADY = 0.2
+"""A miss that stays within this share over three lengths is no effect of rounding or of curvature."""
 _MARGIN = 1000
 """Differences of the loss count only if they are so many times its rounding."""
 
@@ -39,14 +42,15 @@ _INEXACT = 1e-6
 """A gradient may be off by this share, as that of an inner solver is. It cannot then vanish in the wrong place."""
 
 
-class Trust(NamedTuple):
-    """`smooth` replaces the loss when it is differentiated. If `doubtful`, solutions must pass `require_true`.
+class Derivatives(NamedTuple):
+    """How the oracle differentiates one loss.
 
+    `smooth` replaces the loss when it is differentiated. With `needs_checking`, solutions must pass `require_true`.
     `linearised` gives the residuals and their Jacobian from a graph.
     """
 
     smooth: Smooth | None = None
-    doubtful: bool = False
+    needs_checking: bool = False
     linearised: Linearised | None = None
 
 
@@ -67,15 +71,19 @@ def require_true(oracle: Oracle, x: Tensor) -> None:
         resolved = 0 not in sides and abs(miss) * h > _MARGIN * torch.finfo(x.dtype).eps * abs(here)
         misses.append(miss if resolved and abs(miss) > _INEXACT * abs(slope) else 0.0)
     for three in zip(misses, misses[1:], misses[2:], strict=False):
-        if max(three) - min(three) < 0.2 * min(map(abs, three)):
+        if max(three) - min(three) < _STEADY * min(map(abs, three)):
             raise MistakeError(
                 "autograd's gradient disagrees with the loss's differences; look for .item(), .detach(), "
                 "torch.no_grad(), torch.tensor([...]) or NumPy applied to x, or for a wrong backward"
             )
 
 
+def _all_replayed(graph: Graph, keys: tuple[str, ...], x: Tensor, theta: Theta) -> list[Tensor]:
+    return graph(x, *(theta[key] for key in keys))
+
+
 def _replayed(graph: Graph, keys: tuple[str, ...], x: Tensor, theta: Theta) -> Tensor:
-    return graph(x, *(theta[key] for key in keys))[0]
+    return _all_replayed(graph, keys, x, theta)[0]
 
 
 def _probes(start: Tensor) -> Iterator[Tensor]:
@@ -84,29 +92,25 @@ def _probes(start: Tensor) -> Iterator[Tensor]:
         yield start + spread * (1 + start.abs()) * torch.randn(len(start), dtype=start.dtype, generator=generator)
 
 
-def _all_replayed(graph: Graph, keys: tuple[str, ...], x: Tensor, theta: Theta) -> list[Tensor]:
-    return graph(x, *(theta[key] for key in keys))
-
-
 def _summed(terms: Terms, residuals: Smooth, x: Tensor, theta: Theta) -> Tensor:
     return terms.value(residuals(x, theta), theta).sum()
 
 
-def examine(problem: Problem, theta: Theta, start: Tensor) -> Trust:
-    """How to take derivatives of this loss. Those of a trusted sum of squares come from the graph of its residuals."""
-    trust, inputs, keys = _case(problem, theta, start), [start, *theta.values()], tuple(theta)
-    if problem.squares is None or trust.doubtful:
-        return trust
+def examine(problem: Problem, theta: Theta, start: Tensor) -> Derivatives:
+    """How to take derivatives of this loss. Those of a captured sum of squares come from its residuals' graph."""
+    derivatives, inputs, keys = _case(problem, theta, start), [start, *theta.values()], tuple(theta)
+    if problem.squares is None or derivatives.needs_checking:
+        return derivatives
     graph = capture(lambda x, *values: [problem.residuals(x, dict(zip(keys, values, strict=True)))], inputs)
     graph = on_real_parts(graph, inputs)
     smooth = partial(_summed, problem.squares.terms, partial(_replayed, graph, keys))
     try:
-        return Trust(smooth, False, partial(_all_replayed, with_jacobian(graph, inputs), keys))
+        return Derivatives(smooth, False, partial(_all_replayed, with_jacobian(graph, inputs), keys))
     except Uncapturable:  # Some operation has no second derivative, so the Jacobian is taken row by row.
-        return Trust(smooth)
+        return Derivatives(smooth)
 
 
-def _case(problem: Problem, theta: Theta, start: Tensor) -> Trust:
+def _case(problem: Problem, theta: Theta, start: Tensor) -> Derivatives:
     """Which of the three cases this loss is."""
 
     def captured(ask: Callable[[Oracle, Tensor], Tensor], smooth: Smooth | None = None) -> Graph:
@@ -119,7 +123,7 @@ def _case(problem: Problem, theta: Theta, start: Tensor) -> Trust:
     with contextlib.suppress(Uncapturable):
         smooth = partial(_replayed, captured(Oracle.loss), tuple(theta))
         if captured(Oracle.gradient).digest() == captured(Oracle.gradient, smooth).digest():
-            return Trust()
+            return Derivatives()
     for x in _probes(start):
         try:
             gradients = [Oracle(problem, theta, smooth=function).gradient(x) for function in (None, smooth)]
@@ -129,4 +133,4 @@ def _case(problem: Problem, theta: Theta, start: Tensor) -> Trust:
         if smooth is None or not difference <= _MARGIN * torch.finfo(x.dtype).eps * size:
             require_true(Oracle(problem, theta), x)
             smooth = smooth if not size.isfinite() else None
-    return Trust(smooth, doubtful=smooth is None)
+    return Derivatives(smooth, needs_checking=smooth is None)

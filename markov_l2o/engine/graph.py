@@ -13,6 +13,9 @@ from ..utils.precision import CPU
 
 aten = torch.ops.aten
 
+_SHARED_PRODUCT_SPEED, _OWN_PRODUCT_SPEED, _FACTORISATION_SPEED = 10, 2, 4
+"""Multiplications in the time of writing one number. A matrix that a whole batch shares makes one large product."""
+
 
 @dataclass(eq=False)
 class Value:
@@ -33,6 +36,11 @@ class Call(NamedTuple):
     line: str
 
     @property
+    def operation(self) -> str:
+        """The middle part of the name, such as "add"."""
+        return self.name.split(".")[1]
+
+    @property
     def op(self) -> Any:
         namespace, name, overload = self.name.split(".")
         return getattr(getattr(getattr(torch.ops, namespace), name), overload)
@@ -44,13 +52,13 @@ class Call(NamedTuple):
     @property
     def work(self) -> int:
         """The numbers that torch writes, with products and factorisations weighted by their arithmetic."""
-        name, operands = self.name.split(".")[1], list(self.operands)
+        name, operands = self.operation, list(self.operands)
         size = max((math.prod(value.shape) for value in self.results if value), default=0)
         if name in ("mm", "mv", "bmm", "addmm", "addmv", "baddbmm"):
             shared = any(value.constant is not None for value in operands[-2:])
-            return size + size * operands[-2].shape[-1] // (10 if shared else 2)
+            return size + size * operands[-2].shape[-1] // (_SHARED_PRODUCT_SPEED if shared else _OWN_PRODUCT_SPEED)
         if "linalg_" in name and "norm" not in name and size:
-            return size * operands[0].shape[-1] // 4
+            return size * operands[0].shape[-1] // _FACTORISATION_SPEED
         if self.op.is_view:
             return 0
         return size if "index" in name else max([size, *(math.prod(value.shape) for value in operands[:1])])
@@ -79,9 +87,15 @@ def mapped(
     return [one(item) for item in args], {key: one(item) for key, item in kwargs.items()}
 
 
+def _in_single_precision(constant: Tensor) -> memoryview:
+    entries = constant if constant.layout == torch.strided else constant.to_sparse_coo().coalesce().values()
+    singles = entries.to(torch.complex64 if entries.is_complex() else torch.float32)
+    return singles.contiguous().numpy().reshape(-1).data
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A call with no results is a check, which raises if it fails."""
+    """The calls that lead from the `inputs` to the `outputs`. One with no results is a check, which may raise."""
 
     inputs: Sequence[Value]
     calls: Sequence[Call]
@@ -110,18 +124,7 @@ class Graph:
 
         def name(value: Value) -> str:
             if value.constant is not None and value not in numbers:
-                entries = (
-                    value.constant
-                    if value.constant.layout == torch.strided
-                    else value.constant.to_sparse_coo().coalesce().values()
-                )
-                total.update(
-                    entries.to(torch.complex64 if entries.is_complex() else torch.float32)
-                    .contiguous()
-                    .numpy()
-                    .reshape(-1)
-                    .data
-                )
+                total.update(_in_single_precision(value.constant))
             return f"{numbers.setdefault(value, len(numbers))} {value.shape} {value.dtype}"
 
         for call in self.calls:

@@ -17,7 +17,7 @@ from ..utils.errors import MistakeError, caller_level
 from ..utils.isolation import LOCK, seeded
 from ..utils.precision import CPU
 from . import as_written
-from .as_written import Reliance
+from .as_written import Dependencies
 from .capture import Uncapturable, capture
 from .counting import call_limit
 from .dry_run import dry_run
@@ -31,7 +31,7 @@ from .native.choice import torch_is_quicker
 from .native.program import Program, lower
 from .native.runner import Native, abreast, generate, library_text
 from .native.source import Source
-from .price import Price, in_torch, of_draw
+from .run_time import RunTime, in_torch, seconds_to_draw
 from .sampler import Sampler
 from .stats import LAST_ONLY
 from .transition import Layout, Transition
@@ -41,6 +41,10 @@ Engine = Literal["native", "torch"]
 _NUMBERS_PER_OPERATION = 40_000
 """A batch in torch gives the average operation about this much to do: enough to hide overhead, and still in cache."""
 
+_WIDER_ON_CPU, _WIDER_ON_GPU, _WIDEST = 1.5, 32, 8192
+"""A batch starts wider than that, since it shrinks as runs finish. A GPU needs far more work to be kept busy."""
+_UNCAPTURED_WORK = 2_000_000
+"""It keeps the batches of code that cannot be looked into small."""
 _COPIES_IN_A_RUN = 20
 """Even gradient descent holds about so many arrays the size of x and θ, while it is checked and captured."""
 
@@ -56,8 +60,17 @@ class SlowPathWarning(UserWarning):
 
 
 class Graphs(NamedTuple):
+    """The captures of `Layout.begin` and `Layout.step`."""
+
     begin: Graph
     step: Graph
+
+
+class StepCost(NamedTuple):
+    """The `operations` of one step in torch, and the `work` that they do for one run, in numbers written."""
+
+    operations: int
+    work: int
 
 
 def _checked(device: str | torch.device, engine: Engine | None) -> torch.device:
@@ -82,7 +95,7 @@ class Kernel:
     """
 
     quiet = False
-    """Whether a slow path goes untold, as it has been where the kernel came from."""
+    """Whether to give no `SlowPathWarning`, as for a copy in another process, whose original has given it."""
 
     def __init__(
         self,
@@ -109,7 +122,7 @@ class Kernel:
         self.keys_read = tuple(filter(self._keys_read().__contains__, self.layout.start.theta))
         """The entries of θ that a run looks at."""
         reaches = [sampler.reach for sampler in (self.alpha, self.noise) if not sampler.vectorised]
-        self.reliance = Reliance(reaches if self.graphs else [*reaches, self.transition.reach], self._keys_read)
+        self.dependencies = Dependencies(reaches if self.graphs else [*reaches, self.transition.reach], self._keys_read)
         self.call_limit = call_limit(self.transition, self.layout, self.graphs is not None) if detailed else None
         """The most oracle calls that a run can make, unless Python's control flow decides their number."""
 
@@ -123,7 +136,7 @@ class Kernel:
 
     def digest(self) -> str:
         """A name that changes whenever the runs would."""
-        written = [list(values.values()) for values in self.reliance.values]
+        written = [list(values.values()) for values in self.dependencies.values]
         program = [graph.digest() for graph in self.graphs] if self.graphs else written
         return digest(program, self.problem.t_max, self.alpha.digest(), self.noise.digest())
 
@@ -141,7 +154,7 @@ class Kernel:
         return other
 
     def _portable(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("runner", "_source", "price")}
+        return {name: value for name, value in vars(self).items() if name not in ("runner", "_source", "run_time")}
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process uses the engine that was chosen here, and builds it for itself."""
@@ -161,6 +174,7 @@ class Kernel:
 
     @property
     def engine(self) -> Engine:
+        """The engine that runs it. Asking builds it."""
         return "native" if isinstance(self.runner, Native) else "torch"
 
     @cached_property
@@ -179,6 +193,7 @@ class Kernel:
 
     @cached_property
     def runner(self) -> Runner:
+        """The engine, set up for this kernel. A slow path is told of, once for each problem."""
         reason = None
         if not self.noise.vectorised:
             code = getattr(getattr(self.algorithm, "inner", self.algorithm).noise, "__code__", None)
@@ -208,29 +223,30 @@ class Kernel:
             warnings.warn(message, SlowPathWarning, stacklevel=caller_level())
 
     @cached_property
-    def cost(self) -> tuple[int, int]:
-        """The operations of a step in torch, and the numbers that they write for one run."""
-        return (1, 2_000_000) if self.graphs is None else (len(self.graphs.step.calls), max(self.graphs.step.work, 1))
+    def step_cost(self) -> StepCost:
+        """Code that was not captured counts as one large operation."""
+        if self.graphs is None:
+            return StepCost(1, _UNCAPTURED_WORK)
+        return StepCost(len(self.graphs.step.calls), max(self.graphs.step.work, 1))
 
     @property
     def width(self) -> int:
-        """The runs in a full batch of the torch engine."""
-        operations, work = self.cost
-        share = _NUMBERS_PER_OPERATION * operations / work * (1.5 if self.device == CPU else 32)
-        return 2 ** min(int(share).bit_length(), 13)
+        """The runs in a full batch of the torch engine, which is a power of two."""
+        operations, work = self.step_cost
+        runs = _NUMBERS_PER_OPERATION * operations / work * (_WIDER_ON_CPU if self.device == CPU else _WIDER_ON_GPU)
+        return min(2 ** int(runs).bit_length(), _WIDEST)
 
     @cached_property
-    def price(self) -> Price:
-        """It needs no build."""
-        noise = of_draw(self.noise)
+    def run_time(self) -> RunTime:
+        """The modelled seconds of a run on the engine that it will have. Nothing is built to find them."""
+        noise = seconds_to_draw(self.noise)
         with contextlib.suppress(Unsupported):
             if self._source is not None:
-                return Price(self._source.seconds[0], self._source.seconds[1] + noise)
-        price = in_torch(
-            self.graphs and self.graphs.step,
-            None if self.graphs is None or Lockstep.obstacle(self.graphs) else self.width,
-        )
-        return price._replace(step=price.step + noise)
+                return RunTime(self._source.seconds[0], self._source.seconds[1] + noise)
+        step = None if self.graphs is None else self.graphs.step
+        is_batched = self.graphs is not None and not Lockstep.obstacle(self.graphs)
+        run_time = in_torch(step, self.width if is_batched else None)
+        return run_time._replace(step=run_time.step + noise)
 
 
 def _captured(transition: Transition, layout: Layout) -> tuple[Graphs | None, str | None]:

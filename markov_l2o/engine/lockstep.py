@@ -21,8 +21,12 @@ from .tape import Batched
 from .transition import Layout
 
 _STEPS_BETWEEN_SYNCS = 16
+"""Looking at which runs have finished makes a GPU wait, so it is done only so often."""
 _LOOPED_SHARD = 16
-_FEWEST_SHARDS = 4
+"""Runs in a shard that is not batched. It only spreads the cost of setting a shard up."""
+_FEWEST_SHARDS, _NARROWEST_SHARD = 4, 6
+"""A job that is smaller than a few batches is still cut into so many shards, for the cores, but none is narrower than
+this part of a full batch, where overhead would take over."""
 
 
 def _looped(function: Function, *batch: Tensor) -> list[Tensor]:
@@ -59,8 +63,7 @@ class Lockstep:
     def shard_size(self, n: int, cores: int) -> int:
         if not (self.width and self.threaded):
             return self.width or _LOOPED_SHARD
-        # A job that is smaller than a few batches is still cut up, down to where overhead would take over.
-        shards = max(math.ceil(n / self.width), min(_FEWEST_SHARDS, 6 * n // self.width), 1)
+        shards = max(math.ceil(n / self.width), min(_FEWEST_SHARDS, _NARROWEST_SHARD * n // self.width), 1)
         return math.ceil(n / shards)
 
     def _size_for(self, count: int, most: int) -> int:

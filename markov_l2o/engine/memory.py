@@ -17,11 +17,9 @@ def _container_limits() -> Iterator[int]:
     for line in [*own, "0::/", "0:memory:/"]:  # In a container, the root is the container's own group.
         _, controllers, path = line.split(":", 2)
         if controllers in ("", "memory"):
-            group = Path(path.lstrip("/"))
+            group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
             for folder in (group, *group.parents):
-                file = (
-                    _CONTROL_GROUPS / controllers / folder / ("memory.limit_in_bytes" if controllers else "memory.max")
-                )
+                file = _CONTROL_GROUPS / controllers / folder / name
                 if file.exists() and (text := file.read_text().strip()).isdecimal():
                     yield int(text)
 

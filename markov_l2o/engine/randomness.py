@@ -15,6 +15,7 @@ _ATTEMPTS = 5
 
 
 def states(generators: Sequence[Any]) -> list[bytes]:
+    """The generators' states, in a form that can be compared."""
     found = (state_of(generator)[0] for generator in generators)
     return [pickle.dumps(state.numpy() if isinstance(state, Tensor) else state) for state in found]
 

@@ -15,7 +15,9 @@ _LONG = 50_000
 """Below this step limit, the runs themselves show soon enough that they time out."""
 
 _TRIAL_SECONDS, _PATIENCE_SECONDS = 4.0, 40.0
+"""The most that one trial takes, and the time above which a hopeless job is refused and not just run."""
 _FIRST_HORIZON, _GROWTH = 64, 3
+"""The steps of the first trial, and the factor by which each further one is longer."""
 
 
 def require_reachable(kernel: Kernel, n: int) -> None:
@@ -26,7 +28,8 @@ def require_reachable(kernel: Kernel, n: int) -> None:
     problem, rule, count = kernel.problem, kernel.problem.rule, len(kernel.problem.examples)
     if problem.t_max < _LONG or rule.is_never:
         return
-    theta, horizon, errors, _ = trees.stack(problem.examples), _FIRST_HORIZON, [], kernel.runner
+    theta, horizon, errors = trees.stack(problem.examples), _FIRST_HORIZON, []
+    assert kernel.runner  # The build must not count as time spent on steps.
     while True:
         began = time.monotonic()
         stats = rollout(kernel, Batch(theta, count, horizon=horizon)).stats

@@ -51,13 +51,14 @@ class Outcome(NamedTuple):
 
 
 def rollout(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Outcome:
+    """Take each run of the batch from its start to its stop."""
     problem, runner, n = kernel.problem, kernel.runner, batch.n
     if isinstance(runner, Native) and not CURVE_FIELDS.keys() & set(keep):
         runner = runner.for_batch(n)
     horizon, alphas = batch.horizon or problem.t_max, {}
-    noise = (
-        (batch.noise or Draws(kernel.noise, n, batch.seeds, problem.t_max)) if trees.leaves(kernel.layout.eta) else None
-    )
+    noise = None
+    if trees.leaves(kernel.layout.eta):
+        noise = batch.noise or Draws(kernel.noise, n, batch.seeds, problem.t_max)
 
     def run(runs: range) -> None:
         with plain_torch():
@@ -80,14 +81,15 @@ def rollout(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Outcome
         if alphas:
             kept["alpha"] = trees.concatenate([alphas[first] for first in sorted(alphas)])
     stats = {name: value for name, value in job.stats.items() if name not in ("x", "horizon")}
-    return Outcome(
-        stats, {name: kept[name] for name in kept if name in keep}, job.errors.get(min(job.errors, default=0))
-    )
+    first_error = job.errors[min(job.errors)] if job.errors else None
+    return Outcome(stats, {name: kept[name] for name in kept if name in keep}, first_error)
 
 
 def _verify_solutions(kernel: Kernel, batch: Batch, job: Job) -> None:
     """Where the gradient could miss part of the loss, differences must agree wherever a rule or an event uses it."""
-    if kernel.transition.trust.doubtful and (kernel.problem.rule.uses_gradient or kernel.transition.detailed):
+    if kernel.transition.derivatives.needs_checking and (
+        kernel.problem.rule.uses_gradient or kernel.transition.detailed
+    ):
         status = job.stats["status"]
         judged = status != Status.DIVERGED.value if kernel.transition.detailed else status == Status.SOLVED.value
         with seeded(0), kernel.transition.context():

@@ -15,8 +15,6 @@ from .kernel import Kernel
 from .native.runner import Native
 from .stats import LAST_ONLY, Status
 
-_SOLVED = Status.SOLVED.value
-
 
 def _fill(target: NDArray[Any], value: Any) -> bool:
     """Copy `value` if it is plainly an array of the right shape and kind."""
@@ -57,9 +55,9 @@ class Single:
             self._x.pop(AUXILIARY, None)
         self._loss, self._steps, self._status = (stats[name][0].numpy() for name in ("loss", "steps", "status"))
         self._extras = {name: stats[name][0].numpy() for name in extras}
-        self._accepted = (
-            {_SOLVED} if "covariance" in extras else {status.value for status in Status} - {Status.DIVERGED.value}
-        )
+        # A failure needs its message, and an unsolved fit its blank covariance. The general path sees to both.
+        usual = {status.value for status in Status} - {Status.DIVERGED.value}
+        self._accepted = {Status.SOLVED.value} if "covariance" in extras else usual
         self._fixed_keys = example.theta.keys() if self._problem.prepare else None
 
     def solve(

@@ -17,6 +17,8 @@ from .graph import Value, mapped
 
 
 class Recorder(Protocol):
+    """What a stand-in needs of the capture that made it."""
+
     active: bool
 
     def refuse(self, reason: str) -> NoReturn: ...
@@ -89,10 +91,12 @@ class StandIn(Tensor):
 
 
 def example_of(tensor: Tensor) -> Tensor:
+    """The numbers that the tensor has in the call that is being captured."""
     return tensor.example if isinstance(tensor, StandIn) else tensor
 
 
 def is_varying(tensor: Tensor) -> bool:
+    """Whether it depends on an input of the captured function."""
     return isinstance(tensor, StandIn) and tensor.memory.contents is not None
 
 
@@ -105,6 +109,7 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 
 def bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
+    """The tensor's numbers, by which equal constants are found."""
     numbers = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
     return np.ascontiguousarray(numbers).reshape(-1).view(np.uint8)
 
@@ -126,4 +131,5 @@ def forbid_writes(*tensors: Tensor) -> None:
 
 
 def is_varying_mask(index: Any) -> bool:
+    """Whether this index selects a number of entries that depends on an input."""
     return is_varying(index) and index.dtype in (torch.bool, torch.uint8)

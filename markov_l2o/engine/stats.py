@@ -14,6 +14,8 @@ Stats = dict[str, Tensor]
 
 
 class Status(enum.IntEnum):
+    """How a run stands. driver.c and the exported C rely on these numbers."""
+
     RUNNING = 0
     SOLVED = 1
     TIMED_OUT = 2
@@ -32,18 +34,15 @@ LAST_ONLY = ("covariance", "at_bound", *OFFERED)
 """Stats of which only the last value is read, so that an engine need not compute the others."""
 
 _MOST_FOR_COVARIANCE = 256
+"""Parameters of a fit. Above it, each run's covariance would take more than half a megabyte."""
 
 
 def _of_a_fit(oracle: Oracle, x: Tensor) -> Stats:
-    if (
-        oracle.problem.squares is None
-        or oracle.problem.constraints
-        or not oracle.problem.differentiable
-        or len(x) > _MOST_FOR_COVARIANCE
-    ):
+    problem = oracle.problem
+    if problem.squares is None or problem.constraints or not problem.differentiable or len(x) > _MOST_FOR_COVARIANCE:
         return {}
-    at_bound, shaped = torch.zeros_like(x, dtype=torch.bool), oracle.problem.shaped(x)
-    if isinstance(box := oracle.problem.penalty, Box):
+    at_bound, shaped = torch.zeros_like(x, dtype=torch.bool), problem.shaped(x)
+    if isinstance(box := problem.penalty, Box):
         lower, upper = box.limits(shaped, oracle.theta)
         at_bound = ((shaped <= lower) | (shaped >= upper)).reshape(-1)
     return {"covariance": fits.covariance(oracle, x), "at_bound": at_bound}

@@ -35,7 +35,7 @@ def _results(call: Call, known: dict[Value, Tensor], operand: Value, leaf: Tenso
 
 def _linearised(call: Call, known: dict[Value, Tensor], operand: Value) -> Callable[[Tensor], Tangents]:
     """The map from a tangent of one operand to those of the call's results."""
-    entrywise = torch.Tag.pointwise in call.op.tags and call.name.split(".")[1] not in _SELECTING
+    entrywise = torch.Tag.pointwise in call.op.tags and call.operation not in _SELECTING
     shape = call.results[0].shape if entrywise and call.results[0] else operand.shape
     leaf = known[operand].expand(shape).detach().requires_grad_()
     results = _results(call, known, operand, leaf)

@@ -21,6 +21,8 @@ _FACTORIES = {"ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "
 
 
 class Operation(NamedTuple):
+    """One recorded call. `inputs` and `outputs` are the tensors among its arguments and in its result."""
+
     op: Any
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -164,15 +166,10 @@ class _Compiler:
         op, name = line.operation.op, line.operation.op.overloadpacket.__name__
         if name in _POINTWISE and line.writes[0] in self.buffers:
             viewed = {self.roots[v] for v in line.reads if v in self.roots}
-            for spare in line.reads:
-                if (
-                    spare not in needed
-                    and spare not in viewed
-                    and self.buffers.get(spare) == self.buffers[line.writes[0]]
-                ):
-                    return (
-                        f"{line.target} = {self._name(getattr(torch, name))}({', '.join(line.arguments)}, out={spare})"
-                    )
+            for spare in (v for v in line.reads if v not in needed and v not in viewed):
+                if self.buffers.get(spare) == self.buffers[line.writes[0]]:
+                    function = self._name(getattr(torch, name))
+                    return f"{line.target} = {function}({', '.join(line.arguments)}, out={spare})"
         return f"{line.target} = {self._name(op._op)}({', '.join(line.arguments)})"
 
     def tape(self, outputs: Sequence[Tensor]) -> Function | None:

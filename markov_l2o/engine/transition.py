@@ -16,7 +16,7 @@ from ..utils import trees
 from ..utils.errors import MistakeError
 from ..utils.precision import CPU, Promote
 from ..utils.reach import Reach
-from .gradients import Trust
+from .gradients import Derivatives
 from .stats import Stats, initial_stats, updated_stats
 
 
@@ -31,13 +31,8 @@ class Start(NamedTuple):
 
     @classmethod
     def cold(cls, problem: Problem, horizon: int, theta: Theta, alpha: Alpha) -> "Start":
-        return cls(
-            torch.tensor(horizon),
-            torch.tensor(False),
-            torch.zeros(problem.dimension, dtype=problem.dtype),
-            theta,
-            alpha,
-        )
+        unused = torch.zeros(problem.dimension, dtype=problem.dtype)
+        return cls(torch.tensor(horizon), torch.tensor(False), unused, theta, alpha)
 
 
 class Carry(NamedTuple):
@@ -67,7 +62,7 @@ class Transition:
     prepaid: dict[int, int] = field(default_factory=dict)
     promoted: bool = False
     vectorised: bool = False
-    trust: Trust = field(default_factory=Trust)
+    derivatives: Derivatives = field(default_factory=Derivatives)
 
     def reach(self) -> Reach:
         """What the code of a run can reach."""
@@ -75,7 +70,11 @@ class Transition:
 
     def oracle(self, theta: Theta) -> Oracle:
         return Oracle(
-            self.problem, theta, vectorised=self.vectorised, smooth=self.trust.smooth, linearised=self.trust.linearised
+            self.problem,
+            theta,
+            vectorised=self.vectorised,
+            smooth=self.derivatives.smooth,
+            linearised=self.derivatives.linearised,
         )
 
     def context(self, device: torch.device = CPU) -> AbstractContextManager[Any]:

@@ -42,12 +42,12 @@ class Answers(NamedTuple):
 
 def reference_answers(kernel: Kernel, problems: Problems, training: Training, seconds: float) -> Answers | None:
     """By the classical algorithm of `kernel`. None if there is no time even for one probe."""
-    problem, rule, price = problems.problem, problems.problem.rule, training.price(kernel)
-    horizon = min(problem.t_max, int(_SHARE[False] * seconds / (_STARTS * price.step)))
+    problem, rule, run_time = problems.problem, problems.problem.rule, training.run_time(kernel)
+    horizon = min(problem.t_max, int(_SHARE[False] * seconds / (_STARTS * run_time.step)))
     if not horizon:
         return None
     trial = run(kernel, Batch(problems.head(count := min(_PROBES // 4, problems.n)), count, horizon=horizon))
-    each = 2 * price.of(float(trial.steps.where(~trial.timed_out, problem.t_max).double().mean()))
+    each = 2 * run_time.of(float(trial.steps.where(~trial.timed_out, problem.t_max).double().mean()))
     if not (probes := min(_PROBES, problems.affordable, int(_SHARE[False] * seconds / (_STARTS * each)))):
         return None
     slack = rule.stationarity or 0.0
@@ -55,7 +55,7 @@ def reference_answers(kernel: Kernel, problems: Problems, training: Training, se
     def solved(count: int, starts: int, pool: Tensor | None = None) -> Best:
         def work() -> Tensors:
             best = Reference(kernel, starts).solve(problems.head(count), training.next_seed(), pool)
-            training.spent += count * starts * price.of(float(best.steps.double().mean()) / starts)
+            training.spent += count * starts * run_time.of(float(best.steps.double().mean()) / starts)
             return best._asdict()
 
         return Best(**training.once(work))
@@ -64,7 +64,7 @@ def reference_answers(kernel: Kernel, problems: Problems, training: Training, se
     finished = own.loss.isfinite()
     several = bool((Answers(best.x, best.limit(), slack, False).are_better(own.loss, own.x) & finished).any())
     starts = 2 * _STARTS if several else 1
-    each = price.of(float(best.steps.double().mean()) / _STARTS) if several else each
+    each = run_time.of(float(best.steps.double().mean()) / _STARTS) if several else each
     count = min(max(int(_SHARE[several] * seconds / (each * starts * (1 + several))), probes), problems.affordable)
     best = solved(count, starts)
     if several:  # Other problems' solutions are better starts than random points are.

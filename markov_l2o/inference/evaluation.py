@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..certificates.questions import Average
 from ..engine.kernel import Kernel
-from ..engine.price import Price
 from ..engine.rollout import Batch
+from ..engine.run_time import RunTime
 from ..interface.instances import Theta
 from ..interface.stop import Rule
 from ..process.blocks import Block, Problems, map_blocks
@@ -73,12 +73,12 @@ class Evaluator:
         return kernel
 
     @property
-    def price(self) -> Price:
-        return self.training.price(self.kernel)
+    def run_time(self) -> RunTime:
+        return self.training.run_time(self.kernel)
 
     def affordable(self, seconds: float, steps: float) -> int:
         """How many runs of so many steps fit in `seconds`."""
-        return int(seconds / (self.price.of(steps) + self.objective.seconds(None)))
+        return int(seconds / (self.run_time.of(steps) + self.objective.seconds(None)))
 
     def __call__(
         self, latents: Tensor, rows: Tensor, horizon: int | None = None, keep: Collection[str] = ()
@@ -106,9 +106,9 @@ class Evaluator:
 
         jobs = map(job, Problems(self.space.problem, rows.numel(), self.training.next_seed()).blocks())
         results = trees.concatenate(list(map_blocks(task, jobs, self.training.executor)))
-        taken, price = results["taken"].double(), self.price
-        runs = len(taken) * (price.of(float(taken.mean())) + self.objective.seconds(None))
-        self.training.spent += _SECONDS_PER_CALL + runs + price.overhead * float(taken.max())
+        taken, run_time = results["taken"].double(), self.run_time
+        runs = len(taken) * (run_time.of(float(taken.mean())) + self.objective.seconds(None))
+        self.training.spent += _SECONDS_PER_CALL + runs + run_time.overhead * float(taken.max())
         return results
 
 

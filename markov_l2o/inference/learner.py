@@ -17,7 +17,7 @@ from ..certificates.quality import Quality
 from ..certificates.questions import Average, Plan
 from ..certificates.sample_size import enough_problems
 from ..engine.kernel import Kernel
-from ..engine.price import of_draw
+from ..engine.run_time import seconds_to_draw
 from ..interface.algorithm import Algorithm, Fixed
 from ..process.blocks import Problems, run_all
 from ..process.runs import Runs
@@ -171,14 +171,16 @@ class Learner:
         return run_all(kernel, Problems.given(self.problem, theta, problems.seed), keep, self.training.executor)
 
     def _affordable(self, kernel: Kernel, steps: float, seconds: float) -> int:
-        return max(int(seconds / self.training.price(kernel).of(steps)), 4)
+        return max(int(seconds / self.training.run_time(kernel).of(steps)), 4)
 
     def _size(self, kernel: Kernel, pilot: Runs | None) -> int:
         """Without a trained prior, the pilot says little about the algorithm that will be deployed."""
         request, certification = self.request, self.request.certification
         known = pilot if request.menu is not None else None
         steps = float(known.steps.double().mean()) if known is not None else self.problem.t_max / 4
-        each = self.training.price(kernel).of(steps) + request.slowness.draw * of_draw(self.data.test.sampler)
+        each = self.training.run_time(kernel).of(steps) + request.slowness.draw * seconds_to_draw(
+            self.data.test.sampler
+        )
         each += sum(question.seconds(pilot) for question in certification.questions.values()) / CORES
         each *= len(getattr(request.family, "candidates", None) or range(getattr(request.family, "size", 1)))
         wanted = enough_problems(known, self.problem.t_max, request.method, certification.share)

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ..engine.capture import Function, Uncapturable, capture
 from ..engine.lockstep import Lockstep
-from ..engine.price import in_torch
 from ..engine.rewrites import ScalarIndices
+from ..engine.run_time import in_torch
 from ..engine.stats import Stats, Status
 from ..engine.tape import record
 from ..engine.transition import Carry, Start
@@ -109,7 +109,7 @@ class Pathwise:
             or problem.constraints
         ):
             return False
-        operations, work = (self._unroll * count for count in kernel.cost)
+        operations, work = (self._unroll * count for count in kernel.step_cost)
         if operations > _MOST_OPERATIONS or _LEAST_POOL * work > _MOST_NUMBERS_HELD:
             return False
         theta = kernel.layout.start.theta
@@ -122,7 +122,7 @@ class Pathwise:
 
     @property
     def _size(self) -> int:
-        per_run = self.evaluate.kernel.cost[1] + 8 * self.evaluate.space.size
+        per_run = self.evaluate.kernel.step_cost.work + 8 * self.evaluate.space.size
         return max(_LEAST_POOL, min(_LARGEST_POOL, _NUMBERS_IN_A_POOL // per_run))
 
     @property
@@ -156,7 +156,7 @@ class Pathwise:
             done = kernel.layout.stats | {"status": torch.tensor(Status.SOLVED.value)}
             carry = kernel.layout.carry._replace(alpha={}, stats=done)
             self._carry = trees.apply(lambda leaf: leaf.to(kernel.device).expand(size, *leaf.shape), carry)
-            training.spent += _SECONDS_TO_RECORD * self._unroll * kernel.cost[0]
+            training.spent += _SECONDS_TO_RECORD * self._unroll * kernel.step_cost.operations
         rows = self.rows[torch.randint(len(self.rows), (size,), generator=training.generator())]
         eta = [kernel.noise.draw(size, training.next_seed()) for _ in range(self._unroll)]
         problems = self.evaluate.problems.head(int(self.rows.max()) + 1)

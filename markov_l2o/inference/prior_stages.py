@@ -120,8 +120,8 @@ class PriorStages:
 
     def run(self, version: Version, rows: Tensor, keep: tuple[str, ...] = ()) -> Tensors:
         """Its centre on these problems. Runs are cut where time-outs would exceed the budget several times over."""
-        price = version.evaluate.price
-        affordable = 4 * _JUDGING * self.seconds / (len(rows) * price.step + price.overhead)
+        run_time = version.evaluate.run_time
+        affordable = 4 * _JUDGING * self.seconds / (len(rows) * run_time.step + run_time.overhead)
         least = max(_SHORTEST_HORIZON, 10 * version.steps if version.count else 0)
         horizon = min(self.problems.problem.t_max, int(max(affordable, least)))
         return trees.take(version.evaluate(version.loc[None], rows, horizon, keep), 0)
@@ -145,14 +145,16 @@ class PriorStages:
             # Seconds must not be bought with failures, so any excess of them beyond chance weighs heavily.
             ours, theirs = (int(version.held["failed"][:count].sum()) for version in (first, second))
             deviations = (ours - theirs) / math.sqrt(ours + theirs + 1)
-            ratio *= math.exp(math.copysign(max(abs(deviations) - 1, 0), deviations) * self.objective.is_priced)
+            ratio *= math.exp(math.copysign(max(abs(deviations) - 1, 0), deviations) * self.objective.counts_seconds)
             if abs(math.log(ratio)) > math.log(_CLEAR) * max(first.noisiness, second.noisiness):
                 break
         return ratio
 
     def _score(self, version: Version, count: int) -> float:
         mean = max(float(version.held["guidance"][:count].mean()), 1e-12)
-        return version.evaluate.price.of(mean * self.problems.problem.t_max) if self.objective.is_priced else mean
+        return (
+            version.evaluate.run_time.of(mean * self.problems.problem.t_max) if self.objective.counts_seconds else mean
+        )
 
     def better(self, old: Version, new: Version, margin: float = 1.0) -> Version:
         return new if new is not old and margin * self.ratio(new, old) <= 1 else old

@@ -116,7 +116,7 @@ class Race:
                 break
             if (space := make()).algorithm is not leader.space.algorithm or space.calibrated:
                 version = self.stages.version(space, leader if heir else None)
-                if heir and self.stages.objective.is_priced and self._cannot_win(version, leader):
+                if heir and self.stages.objective.counts_seconds and self._cannot_win(version, leader):
                     continue
                 version.evaluate.kernel.build_ahead()
                 field.append(version)
@@ -124,8 +124,8 @@ class Race:
 
     def _cannot_win(self, version: Version, leader: Version) -> bool:
         """Whether it would be slower even with a tenth of the steps, where the leader solves all problems."""
-        seconds = version.evaluate.price.of(max(leader.steps / 10, 1))
-        return seconds > leader.evaluate.price.of(leader.steps) and not leader.held["failed"].any()
+        seconds = version.evaluate.run_time.of(max(leader.steps / 10, 1))
+        return seconds > leader.evaluate.run_time.of(leader.steps) and not leader.held["failed"].any()
 
     def _space(self, algorithm: Algorithm, examples: Examples) -> ParameterSpace:
         return ParameterSpace(self.problem, algorithm, calibrate(self.problem, algorithm, examples, self.training))

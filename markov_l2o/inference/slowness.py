@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..engine.kernel import Kernel
-from ..engine.price import UNCAPTURED_DRAW, UNCAPTURED_STEP
 from ..engine.rollout import Batch, rollout
+from ..engine.run_time import UNCAPTURED_DRAW, UNCAPTURED_STEP
 from ..engine.sampler import Sampler
 from ..utils import trees
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ..engine.kernel import Engine, Kernel
-from ..engine.price import Price
+from ..engine.run_time import RunTime
 from ..interface.algorithm import Algorithm
 from ..interface.problem import Problem
 from ..utils.isolation import derive
@@ -42,15 +42,15 @@ class Training:
     def kernel(self, problem: Problem, algorithm: Algorithm, detailed: bool = True) -> Kernel:
         return Kernel(problem, algorithm, detailed=detailed, device=self.device, engine=self.engine)
 
-    def price(self, kernel: Kernel) -> Price:
+    def run_time(self, kernel: Kernel) -> RunTime:
         """What a run adds to the time that the user waits."""
         factor = self.slowness if kernel.graphs is None else 1 / CORES
-        return kernel.price._replace(start=factor * kernel.price.start, step=factor * kernel.price.step)
+        return kernel.run_time._replace(start=factor * kernel.run_time.start, step=factor * kernel.run_time.step)
 
     def setting_up(self, kernel: Kernel) -> float:
         """The seconds that it takes to check, capture and build such a kernel."""
         operations = len(kernel.graphs.step.calls) if kernel.graphs else 0
-        return _SECONDS_PER_OPERATION_BUILT * operations + _STEPS_IN_A_DRY_RUN * self.price(kernel).step
+        return _SECONDS_PER_OPERATION_BUILT * operations + _STEPS_IN_A_DRY_RUN * self.run_time(kernel).step
 
     def next_seed(self) -> int:
         self._draws += 1

@@ -138,7 +138,7 @@ def exported(kernel: Kernel, certificate: Certificate, name: str | None) -> dict
     if trees.leaves(kernel.layout.eta) or kernel.varying:
         what = "a fresh α for each problem" if kernel.varying else "noise at each step"
         raise ValueError(f"{kernel.algorithm.label()} cannot be exported: it draws {what}, which takes Pyro")
-    if kernel.graphs is not None and kernel.transition.trust.doubtful and problem.rule.uses_gradient:
+    if kernel.graphs is not None and kernel.transition.derivatives.needs_checking and problem.rule.uses_gradient:
         raise ValueError(
             "this solver cannot be exported: its loss has a backward of its own, whose solutions Python must check"
         )

@@ -8,73 +8,19 @@ import math
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .access import Access, Shape, strided
 from .functions import FORMULAS, DType
-
-Shape = tuple[int, ...]
 
 BOOL, INDEX = np.dtype(np.bool_), np.dtype(np.int64)
 
 
 class Unsupported(Exception):
     """The message names what no C is generated for."""
-
-
-class Access(NamedTuple):
-    """A block of entries of an array: the one at (i, j, …) has the flat place offset + i·strides[0] + j·strides[1] …"""
-
-    shape: Shape
-    strides: Shape
-    offset: int = 0
-
-    @classmethod
-    def whole(cls, shape: Shape) -> "Access":
-        return cls(shape, tuple(math.prod(shape[i + 1 :]) if size > 1 else 0 for i, size in enumerate(shape)))
-
-    @property
-    def repeats(self) -> bool:
-        """Whether it may visit an entry more than once."""
-        reach = 0
-        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
-            if size > 1 and stride <= reach:
-                return True
-            reach += stride * (size - 1)
-        return False
-
-    def through(self, view: "Access") -> "Access | None":
-        """This access to a view, as an access to the view's base. None if no strides can express that."""
-        sizes, (strides,) = merged_axes(view.shape, [view.strides])
-
-        def digits(place: int) -> list[int]:
-            return [place // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes)]
-
-        first, steps = digits(self.offset), [digits(stride) for stride in self.strides]
-        for axis, size in enumerate(sizes):
-            if (
-                first[axis] + sum((count - 1) * step[axis] for count, step in zip(self.shape, steps, strict=True))
-                >= size
-            ):
-                return None
-        offset, *moves = (sum(map(int.__mul__, place, strides)) for place in (first, *steps))
-        return Access(self.shape, tuple(moves), view.offset + offset)
-
-
-def merged_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[list[int], list[list[int]]]:
-    """The fewest axes that visit the same places in the same order, for several accesses of one shape."""
-    sizes: list[int] = []
-    merged: list[list[int]] = [[] for _ in strides]
-    for axis, size in enumerate(shape):
-        if size == 1:
-            continue
-        joins = bool(sizes) and all(new[-1] == old[axis] * size for new, old in zip(merged, strides, strict=True))
-        sizes.append(size * sizes.pop() if joins else size)
-        for new, old in zip(merged, strides, strict=True):
-            new[len(sizes) - 1 :] = [old[axis]]
-    return sizes, merged
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,6 +79,7 @@ _BUILT: "weakref.WeakValueDictionary[Any, Array]" = weakref.WeakValueDictionary(
 
 
 def build(op: str, dtype: DType, shape: Iterable[int], operands: Sequence[Array] = (), detail: Any = None) -> Array:
+    """The one array with this operation, these operands and this detail."""
     shape = tuple(shape)
     if 0 in shape:
         op, operands, detail = "literal", (), dtype.type(0).item()
@@ -165,27 +112,29 @@ def constant(numbers: NDArray[Any]) -> Array:
 
 
 def view(base: Array, shape: Iterable[int], strides: Iterable[int], offset: int = 0) -> Array:
+    """Some entries of `base`, by their flat places. A view of a view goes straight to the first base."""
     shape = tuple(shape)
     if base.op == "literal" or 0 in shape:
         return literal(base.detail if base.op == "literal" else 0, base.dtype, shape)
-    access = Access(
-        shape, tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)), offset
-    )
+    access = Access.of(shape, strides, offset)
     while base.op == "view" and (direct := access.through(base.detail)) is not None:
         base, access = base.operands[0], direct
     return base if access == Access.whole(base.shape) else build("view", base.dtype, shape, [base], access)
 
 
 def reshape(array: Array, shape: Iterable[int]) -> Array:
+    """As in NumPy."""
     return view(array, *Access.whole(tuple(shape)))
 
 
 def permute(array: Array, order: Sequence[int]) -> Array:
+    """As NumPy's `transpose`."""
     strides = Access.whole(array.shape).strides
     return view(array, [array.shape[axis] for axis in order], [strides[axis] for axis in order])
 
 
 def broadcast(array: Array, shape: Shape) -> Array:
+    """As NumPy's `broadcast_to`."""
     if array.shape == shape:
         return array
     return view(array, shape, (0,) * (len(shape) - len(array.shape)) + Access.whole(array.shape).strides)
@@ -224,6 +173,7 @@ def apply(name: str, *operands: Any) -> Array:
 
 
 def where(condition: Array, yes: Any, no: Any) -> Array:
+    """As in NumPy. A choice that is already settled leaves no trace."""
     dtype = (yes if isinstance(yes, Array) else no).dtype
     arrays = [condition, cast(yes, dtype), cast(no, dtype)]
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
@@ -265,15 +215,6 @@ def assemble(shape: Shape, pieces: Sequence[tuple[Access, Array]]) -> Array:
         return pieces[-1][1]
     places, operands = zip(*pieces, strict=True)
     return build("assemble", operands[0].dtype, shape, operands, places)
-
-
-def strided(positions: NDArray[Any]) -> Access | None:
-    """The access that visits these positions, if there is one."""
-    first = int(positions.flat[0])
-    strides = [int(positions.take(1, axis).flat[0]) - first if n > 1 else 0 for axis, n in enumerate(positions.shape)]
-    expected = first + sum(map(np.multiply, np.indices(positions.shape, sparse=True), strides))
-    fits = min(strides, default=0) >= 0 and (positions == expected).all()
-    return Access(positions.shape, tuple(strides), first) if fits else None
 
 
 def take(source: Array, positions: Array) -> Array:

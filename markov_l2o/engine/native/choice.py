@@ -35,9 +35,10 @@ def _size(value: Value | None) -> int:
 
 
 def torch_is_quicker(step: Graph) -> bool:
+    """Whether the step holds more of some kind of work than generated C is good at."""
     totals = dict.fromkeys(_MOST, 0)
     for call in step.calls:
-        operands, name = list(call.operands), call.name.split(".")[1]
+        operands, name = list(call.operands), call.operation
         dense = (value for value in operands if value.constant is not None and not value.constant.is_sparse)
         if name in ("mv", "addmv", *_KINDS["product"]) and any(_size(value) > _LARGEST_CONSTANT for value in dense):
             return True

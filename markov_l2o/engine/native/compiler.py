@@ -27,6 +27,7 @@ _MOST_ENTRIES = 2000
 """About 100 MB. Beyond it, the entries that were used longest ago are removed."""
 
 _MOST_SECONDS = 300
+"""Builds take seconds. One that takes this long is given up, and the run goes to torch with a warning."""
 
 _LONG_SOURCE = 400_000
 """Characters of C from which a lighter optimisation keeps the build to seconds."""
@@ -38,14 +39,8 @@ _SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 
 # Products may use fused multiply-adds. Nothing else can, since it has one operation in a statement.
 _FLAGS = ["-march=native", "-fPIC", "-g0", "-ffp-contract=on", "-fno-math-errno", "-fno-trapping-math", "-w"]
-_FLAGS += [
-    "-fno-sanitize=all",
-    "-fno-stack-protector",
-    "-fno-builtin-memcpy",
-    "-fno-builtin-memmove",
-    "-Xclang",
-    "-mprefer-vector-width=512",
-]
+_FLAGS += ["-fno-sanitize=all", "-fno-stack-protector", "-fno-builtin-memcpy", "-fno-builtin-memmove"]
+_FLAGS += ["-Xclang", "-mprefer-vector-width=512"]
 # On Linux, the interpreter's own libm serves. Linking one would have Zig spend seconds on building its stubs.
 _FLAGS += ["-shared", "-nostdlib" if sys.platform == "linux" else "-lm"]
 
@@ -85,9 +80,8 @@ def _zig(*arguments: str | Path, cache: str | None = None) -> str:
             env=os.environ | places,
         ).stdout
     except (OSError, subprocess.SubprocessError) as error:
-        raise Unsupported(
-            f"the compiler failed ({str(getattr(error, 'stderr', None) or error).strip()[:500]})"
-        ) from error
+        cause = str(getattr(error, "stderr", None) or error).strip()
+        raise Unsupported(f"the compiler failed ({cause[:500]})") from error
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """A model of the time that generated C takes. Choices and budgets use it, not a clock, so that a seed fixes a result.
 
-It counts the work of each kind in a program, and prices it. The prices are a least-squares fit to the time of a step
+It counts the work of each kind in a program, and weighs it. The weights are a least-squares fit to the time of a step
 of the built-in algorithms on the benchmark classes, where the model is usually within a quarter.
 """
 
@@ -26,6 +26,7 @@ NANOSECONDS = {
 """For one unit of each kind of work, on one core of a recent processor. Only their ratios decide between algorithms."""
 
 _FIRST_CACHE_BYTES = 40_000
+"""Of a first-level cache of 48 KB, this much is left for a matrix."""
 _SLOW = {"div": 4, "sqrt": 6} | dict.fromkeys(WIDE, 20)
 """Functions that take as long as so many additions."""
 
@@ -60,4 +61,5 @@ def _work(fusion: Fusion, arrays: Iterable[Array]) -> Counter[str]:
 
 
 def seconds(fusion: Fusion, arrays: Iterable[Array]) -> float:
+    """The modelled time to compute these stored arrays."""
     return 1e-9 * sum(NANOSECONDS[kind] * units for kind, units in _work(fusion, arrays).items())

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from . import routines
-from .arrays import Access, Array, Shape, in_order
+from .access import Access, Shape
+from .arrays import Array, in_order
 
 GIVEN = ("constant", "input", "state", "noise")
 """Arrays that are in memory before any code runs."""

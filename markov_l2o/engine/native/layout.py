@@ -68,6 +68,7 @@ class Region:
 
 
 def field(dtype: DType) -> str:
+    """The name of the struct's field that holds all arrays of this type."""
     return f"{dtype.kind}{8 * dtype.itemsize}"
 
 

@@ -71,10 +71,8 @@ def _lu(a: Tensor, pivot: bool = True, check_errors: bool = False) -> Any:
 def _lu_solve(factors: Tensor, pivots: Tensor, b: Tensor, left: bool = True, adjoint: bool = False) -> Tensor:
     if not left:
         return _lu_solve(factors, pivots, b.mT, adjoint=not adjoint).mT
-    solve, b = (
-        torch.linalg.solve_triangular,
-        b.expand(*torch.broadcast_shapes(factors.shape[:-2], b.shape[:-2]), -1, -1),
-    )
+    solve = torch.linalg.solve_triangular
+    b = b.expand(*torch.broadcast_shapes(factors.shape[:-2], b.shape[:-2]), -1, -1)
     order = permutation(pivots)[..., None].expand_as(b)
     if adjoint:
         unordered = solve(factors.mT, solve(factors.mT, b, upper=False), upper=True, unitriangular=True)

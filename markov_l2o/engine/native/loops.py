@@ -3,7 +3,8 @@
 import math
 from collections.abc import Collection, Sequence
 
-from .arrays import Access, Array, merged_axes, neutral
+from .access import Access, merged_axes
+from .arrays import Array, neutral
 from .functions import C_TYPES, WIDE, formula, number
 from .fusion import Loop
 
@@ -103,14 +104,12 @@ class LoopCode:
                 f"FOR(i, 0, {outer}, 1) FOR(k, 0, {count}, 1) FOR(j, 0, {inner}, 1) {add_to(f'o[i * {inner} + j]')}",
             ]
         widths = [lanes for lanes in _LANES if count >= lanes * (4 if lanes == _LANES[0] else 1)] + [1]
-        lines, done = (
-            [
-                f"FOR(i, 0, {outer}, 1) {{",
-                f"{kind} s[{widths[0]}]{'[ABREAST]' * bool(run)};",
-                f"{each}({widths[0]}) {runs}s[l]{run} = {start};",
-            ],
-            0,
-        )
+        lines = [
+            f"FOR(i, 0, {outer}, 1) {{",
+            f"{kind} s[{widths[0]}]{'[ABREAST]' * bool(run)};",
+            f"{each}({widths[0]}) {runs}s[l]{run} = {start};",
+        ]
+        done = 0
         for lanes, fewer in zip(widths, [*widths[1:], 1], strict=True):
             if (stop := count - (count - done) % lanes) > done:
                 lines.append(f"FOR(k, {done}, {stop}, {lanes}) {each}({lanes}) {add_to('s[l]', '(k + l)')}")

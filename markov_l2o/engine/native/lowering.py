@@ -17,7 +17,8 @@ from torch._decomp import decomposition_table
 from ..capture import Uncapturable, capture
 from ..graph import Call, Graph, Value, aten, flat, mapped
 from . import arrays, indexing, linear_algebra, reductions, windows
-from .arrays import BOOL, INDEX, Access, Array, DType, Unsupported, apply, broadcast, cast, permute, reshape, where
+from .access import Access
+from .arrays import BOOL, INDEX, Array, DType, Unsupported, apply, broadcast, cast, permute, reshape, where
 from .entrywise import ARITHMETIC
 from .functions import C_TYPES
 from .products import product
@@ -39,6 +40,7 @@ class Check(NamedTuple):
 
 
 def numpy_type(dtype: torch.dtype) -> DType:
+    """The same type in NumPy, if there is C for it."""
     if dtype not in _DTYPES:
         raise Unsupported(f"tensors of type {dtype}")
     return _DTYPES[dtype]
@@ -50,8 +52,7 @@ def _dummy(array: Array) -> Tensor:
 
 
 def _place(view: Tensor) -> Access:
-    strides = (stride if size > 1 else 0 for size, stride in zip(view.shape, view.stride(), strict=True))
-    return Access(tuple(view.shape), tuple(strides), int(view.storage_offset()))
+    return Access.of(view.shape, view.stride(), int(view.storage_offset()))
 
 
 def _scatter_to_view(op: Any, base: Array, values: Array, *args: Any) -> Array:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .arrays import Access, Array, assemble, build, literal, permute, reduce, reshape, view
+from .access import Access
+from .arrays import Array, assemble, build, literal, permute, reduce, reshape, view
 from .functions import C_TYPES
 
 VECTOR_BYTES = 64
@@ -33,6 +34,7 @@ _LEAST_SHARED = 512
 """Entries of a constant matrix from which sharing it between runs repays the bookkeeping."""
 
 _MOST_SUMS_ABREAST = 12
+"""Sums that a product of runs abreast keeps in registers. Each fills one."""
 
 _SPARSE_ROWS = range(128, 8193)
 """Lengths of a vector for which listing its non-zero entries is worth while, and the list fits on the stack."""
@@ -93,13 +95,8 @@ def product(a: Array, b: Array) -> Array:
     if numbers is not None and m == 1 and _shares_a_copy(b):
         form, a, b = Form(dots=True), _padded(a), _flipped(_padded(_flipped(b)))
     elif numbers is not None:
-        form, b = (
-            Form(
-                padded=True,
-                skips_zeros=k * n * b.dtype.itemsize > _SKIPPING_BYTES and m == 1 and bool(np.isfinite(numbers).all()),
-            ),
-            _padded(b),
-        )
+        skips_zeros = k * n * b.dtype.itemsize > _SKIPPING_BYTES and m == 1 and bool(np.isfinite(numbers).all())
+        form, b = Form(padded=True, skips_zeros=skips_zeros), _padded(b)
         b = view(b, (batch, k, n), Access.whole(b.shape).strides)
     elif b.access.strides[1] == 1 and m == 1 and k >= _lanes(a) and (b.varies or large):
         form, a = Form(dots=True), _with_unit_stride(a)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from string import Template
 from typing import Any
 
-from .arrays import Array, DType, Shape, build
+from .access import Shape
+from .arrays import Array, DType, build
 from .functions import C_TYPES, formula
 
 _SWEEPS = 60
@@ -126,6 +127,7 @@ _ON_ROWS = {"cumulative", "argsort", "permutation", "simplex_level"}
 
 
 def routine(name: str, dtype: DType, shape: Shape, operands: Sequence[Array], detail: Any = 0) -> Array:
+    """The array that one of the routines computes."""
     contiguous = [build("copy", x.dtype, x.shape, [x]) if x.op == "view" else x for x in operands]
     return build(name, dtype, shape, contiguous, detail)
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 from importlib import resources
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,9 +34,11 @@ _SECONDS_PER_SHARD = 5e-5
 """Less work in the first step of a shard would not repay handing it to a thread."""
 
 _SHARDS_PER_CORE = 8
-_SHARD_BYTES = 2**26
-
+"""Runs differ in length, so each core gets several shards, and none waits long for another."""
+_SHARD_BYTES, _NOISE_BYTES = 2**26, 2**18
+"""The most memory for one shard, and what is set aside in it for each run's next stretch of noise."""
 _MOST_UNKNOWNS, _MOST_WORK_BYTES = 12, 24_000
+"""For runs abreast. Only few unknowns leave a register's lanes idle, and only small runs stay in the cache."""
 _WORTH_A_BUILD, _SECONDS_TO_LOAD = 1e-3, 0.005
 """Modelled seconds of a batch's first step, and how long to wait for a build that may be in the cache."""
 
@@ -44,12 +47,20 @@ EXPORT void begin_run(const constants *c, work *w) { begin(c, w); }
 EXPORT void step_runs(const constants *c, work *const *runs, int64_t count) { step(c, runs, count); }
 """
 
-Link = tuple[int, int, int, int, int, int]
-"""The struct `link` of driver.c."""
+
+class Link(NamedTuple):
+    """The struct `link` of driver.c."""
+
+    address: int
+    run_stride: int
+    step_stride: int
+    offset: int
+    bytes: int
+    item_bytes: int
 
 
 def _links(links: Sequence[Link]) -> NDArray[np.int64]:
-    return np.array([*links, (0, 0, 0, 0, -1, 0)], np.int64)
+    return np.array([*links, Link(0, 0, 0, 0, bytes=-1, item_bytes=0)], np.int64)
 
 
 def _address(function: object) -> int:
@@ -67,7 +78,7 @@ def generate(program: Program) -> Source:
 
 
 def abreast(source: Source, unknowns: int) -> Source | None:
-    """The C for runs abreast. Only few unknowns leave a register's lanes idle, and only small runs stay in cache."""
+    """The C for runs abreast, if they are small enough to gain by it."""
     is_small = unknowns <= _MOST_UNKNOWNS and source.work_bytes <= _MOST_WORK_BYTES
     if not is_small or source.program.noise or source.abreast or not source.can_go_abreast:
         return None
@@ -75,6 +86,7 @@ def abreast(source: Source, unknowns: int) -> Source | None:
 
 
 def library_text(source: Source) -> str:
+    """A whole C file, with the two functions that the driver calls."""
     return preamble(source.text) + source.text + _EXPORTS
 
 
@@ -137,7 +149,7 @@ class Native:
         """No result depends on it."""
         even = math.ceil(n / (1 if cores == 1 else cores * _SHARDS_PER_CORE))
         size = max(even, int(_SECONDS_PER_SHARD / sum(self.seconds)), min(RUNS_TOGETHER, math.ceil(n / cores)))
-        own_bytes = self.work_bytes + 2**18 if self._noise else sum(size for _, size in self._inputs)
+        own_bytes = self.work_bytes + _NOISE_BYTES if self._noise else sum(size for _, size in self._inputs)
         return max(min(size, _SHARD_BYTES // own_bytes), 1)
 
     def task(
@@ -150,13 +162,8 @@ class Native:
         task.set(**self._settings, memory=task.memory.ctypes.data, capacity=capacity, end=runs.stop, pause=2**62)
         task.link("inputs", inputs, self._inputs, runs.start)
         task.link("results", list(stats.values()), [self._fields[name] for name in stats], 0)
-        task.link(
-            "curves",
-            [table.transpose(0, 1) for table in curves.values()],
-            [self._fields[name] for name in curves],
-            0,
-            0,
-        )
+        by_run = [table.transpose(0, 1) for table in curves.values()]
+        task.link("curves", by_run, [self._fields[name] for name in curves], run=0, step=0)
         task.link("noise", [], [], 0)
         return task
 
@@ -202,16 +209,8 @@ class Task:
         for tensor, (offset, size) in zip(tensors, places, strict=True):
             assert size == tensor.itemsize * math.prod(tensor.shape[1 if step is None else 2 :]) and tensor.is_cpu
             by_run, by_step = (tensor.itemsize * n for n in (tensor.stride(0), 0 if step is None else tensor.stride(1)))
-            links.append(
-                (
-                    tensor.data_ptr() - run * by_run - (step or 0) * by_step,
-                    by_run,
-                    by_step,
-                    offset,
-                    size,
-                    tensor.itemsize,
-                )
-            )
+            address = tensor.data_ptr() - run * by_run - (step or 0) * by_step
+            links.append(Link(address, by_run, by_step, offset, size, tensor.itemsize))
         table = _links(links)
         self._kept[name], self._job[name] = (table, tensors), table.ctypes.data
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 
 from . import cost, products, routines
-from .arrays import Access, Array, build
+from .access import Access
+from .arrays import Array, build
 from .branches import guards
 from .fusion import GIVEN, Fusion, loops
 from .layout import Region, field, parameter
