@@ -73,7 +73,7 @@ def _bands(
         end = int(np.quantile(part.steps, 0.95, method="inverted_cdf"))
         low, median, high = bands[:, : end + 1]
         finite = bands[np.isfinite(bands)]
-        failed = part.failed & ~part.finished
+        failed = part.scores_worst()
         failures = f" ({failed.double().mean():.1%} fail)" if failed.any() else ""
         (line,) = ax.plot(median, label=_plain(name) + failures)
         ax.fill_between(
@@ -122,7 +122,7 @@ def _histogram(ax: Axes, runs: Runs, failed: Any, values: Any, bins: Any, claim:
 def stopping_time(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | None = None) -> Axes:
     """A histogram of the stopping time, with its certified mean. Failed runs stand beyond a break in the axis."""
     times, claim = runs.stopping_time, _claim(certificate, "stopping_time")
-    failed = runs.failed & ~runs.finished
+    failed = runs.scores_worst()
     most = max([*times[~failed].tolist(), float(times.mean()), claim.bound if claim else 1])
     width = np.ceil((most + 1) / 60)
     ax = _histogram(_axes(ax), runs, failed, times, np.arange(-0.5, most + width, width), claim, "stopping time")

@@ -61,7 +61,7 @@ def certify(
     data = split(problem, _PILOT if wants_pilot else 0, n, seed, purpose, seen, kernel.keys_read)
     require_reachable(kernel, data.test.n)
     pilot = None if data.prior is None else run_all(kernel, data.prior, certification.keep, executor)
-    certification = certification.fixed(kernel, Fresh(), data.n, pilot)
+    certification = certification.settled(kernel, Fresh(), data.n, pilot)
     with reporting(progress) as report:
         found = certification.measure(kernel, data, executor, partial(report, "Certifying"))
     return certification.certificate(found, kernel, Fresh(), data, seed)

@@ -117,7 +117,7 @@ def learn(
     require_memory(_COPIES_IN_LEARNING * (problem.dimension + theta_size(problem)), "learning", "use a smaller problem")
     require_reachable(kernel, data.test.n)
     require_used(space, kernel)
-    certification.fixed(kernel, method, data.n, None)
+    certification.settled(kernel, method, data.n, None)
 
     menu = None if not trained else default_menu(problem) if algorithm is None else Menu.of(given)
     quality = functools.cache(lambda: with_reference(Quality(), kernel))

@@ -46,7 +46,7 @@ def model(
     if objective is None:
         return Model(kernel, keep)
     data = split(problem, 0, n, seed, "model", kernel.algorithm.seen(), kernel.keys_read)
-    target = as_objective(objective).fixed(Plan(kernel, OneDraw(0.0), data.n, _DELTA, None))
+    target = as_objective(objective).settled(Plan(kernel, OneDraw(0.0), data.n, _DELTA, None))
     training = Training(derive(data.test.seed, "training"), kernel.device, engine)
     return BoundModel(kernel, Evaluator(_space(kernel), target, data.test, training), data.used, keep)
 

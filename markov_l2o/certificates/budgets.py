@@ -22,6 +22,7 @@ LEVELS = (0.99999, 0.9999, 0.999, 0.995, 0.99, 0.98, 0.95, 0.9, 0.8, 0.5)
 """The shares for which a safe budget may be stated."""
 
 _USUAL_LEVEL = 0.999
+"""A budget for a higher share comes with the one for this share too, which most deadlines are set by."""
 
 
 def least_problems(p: float, method: Method, delta: float) -> int:
@@ -57,12 +58,17 @@ def _seen(values: Array, p: float) -> float:
     return float(np.quantile(values, p, method="inverted_cdf"))
 
 
-def _budget_claim(times: Array, p: float, bound: float, setting: Setting, evidence: Evidence) -> Claim:
-    statement = f"At least {100 * p:.10g}% of problems are {setting.outcome} within {bound:.0f} steps."
-    if bound == math.inf:
-        statement = f"No budget up to {setting.t_max} steps is certified to solve {100 * p:.10g}% of problems."
+def _budget_claim(times: Array, budgets: dict[float, float], setting: Setting, evidence: Evidence) -> Claim:
+    """The claim that each share finishes within its budget. The first is the claim's `bound`."""
+    (p, bound), *lower = budgets.items()
+    statement = f"No budget up to {setting.t_max} steps is certified to solve {100 * p:.10g}% of problems."
+    if bound < math.inf:
+        more = "".join(f", and {100 * share:.10g}% within {steps:.0f}" for share, steps in lower)
+        statement = f"At least {100 * p:.10g}% of problems are {setting.outcome} within {bound:.0f} steps{more}."
     seen, name = _seen(times, p), evidence.method.bound_name(None, True)
-    observed = f"{seen:g}" if seen < math.inf else f"{percent(np.isfinite(times).mean())} were solved at all"
+    observed = f"{percent(np.isfinite(times).mean())} were solved at all"
+    if seen < math.inf:
+        observed = " and ".join(f"{_seen(times, share):g}" for share in budgets) + " steps"
     return Claim(bound, seen, evidence.delta, name, statement, observed, {"p": p})
 
 
@@ -87,7 +93,7 @@ class Quantile(Question):
     def least_problems(self, plan: Plan) -> int:
         return least_problems(self.p, plan.method, plan.delta)
 
-    def fixed(self, plan: Plan) -> Self:
+    def settled(self, plan: Plan) -> Self:
         _require_enough(self, plan)
         return self
 
@@ -99,7 +105,7 @@ class Quantile(Question):
 
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
         bound = _quantile(values[0], self.p, evidence)
-        claim = _budget_claim(values[0], self.p, bound, setting, evidence)
+        claim = _budget_claim(values[0], {self.p: bound}, setting, evidence)
         if self.of is None:
             return claim
         share, statement = f"{100 * self.p:.10g}% of problems", f"No limit on {self.of.name} is certified for"
@@ -125,7 +131,7 @@ class Budget(Question):
     def name(self) -> str:
         return "budget"
 
-    def fixed(self, plan: Plan) -> Self:
+    def settled(self, plan: Plan) -> Self:
         require_one_algorithm(self.name, plan)
         floor = plan.method.floor(plan.n, plan.delta / 2)
         return dataclasses.replace(self, levels=tuple(p for p in self.levels if floor <= 1 - p) or self.levels[-1:])
@@ -136,10 +142,10 @@ class Budget(Question):
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
         budgets = {p: _quantile(values[0], p, evidence, 2 ** (rank + 1)) for rank, p in enumerate(self.levels)}
         p = next((p for p, steps in budgets.items() if steps < math.inf), self.levels[-1])
-        claim = _budget_claim(values[0], p, budgets[p], setting, evidence)
-        usual = f", and {100 * _USUAL_LEVEL:g}% within {budgets[_USUAL_LEVEL]:.0f}." if p > _USUAL_LEVEL else "."
+        stated = [p, _USUAL_LEVEL] if p > _USUAL_LEVEL else [p]
+        claim = _budget_claim(values[0], {share: budgets[share] for share in stated}, setting, evidence)
         details = claim.details | {"levels": list(budgets), "budgets": list(budgets.values())}
-        return dataclasses.replace(claim, statement=claim.statement[:-1] + usual, details=details)
+        return dataclasses.replace(claim, details=details)
 
 
 @dataclass(frozen=True)
@@ -153,7 +159,7 @@ class Band(Question):
     def name(self) -> str:
         return "band"
 
-    def fixed(self, plan: Plan) -> Self:
+    def settled(self, plan: Plan) -> Self:
         require_one_algorithm(self.name, plan)
         return self
 
@@ -193,7 +199,7 @@ class ErrorQuantile(Question):
     def keep(self) -> tuple[str, ...]:
         return ("residual",)
 
-    def fixed(self, plan: Plan) -> Self:
+    def settled(self, plan: Plan) -> Self:
         _require_enough(self, plan)
         require_memory(plan.n * plan.setting.t_max, f"{self.name} of {plan.n:,} runs", "use a smaller n or t_max")
         return self

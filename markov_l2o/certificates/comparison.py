@@ -19,6 +19,7 @@ from .methods import Evidence
 from .questions import Plan, Question, require_one_algorithm
 
 _TRIAL_RUNS = 8
+"""Runs of the baseline on prior problems, which tell roughly what it will cost."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class SpeedUp(Question):
     def keep(self) -> tuple[str, ...]:
         return ("theta",)
 
-    def fixed(self, plan: Plan) -> Self:
+    def settled(self, plan: Plan) -> Self:
         require_one_algorithm(self.name, plan)
         oracle_calls.limits(plan.setting)
         return self
@@ -50,7 +51,7 @@ class SpeedUp(Question):
 
     def measure(self, runs: Runs, seed: int) -> Tensor:
         theirs = self._baseline_runs(runs, seed)
-        ours = torch.where(runs.failed & ~runs.finished, runs.setting.most_calls, oracle_calls(runs))
+        ours = torch.where(runs.scores_worst(), runs.setting.most_calls, oracle_calls(runs))
         return torch.stack([ours, oracle_calls(theirs).nan_to_num(0)])
 
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:

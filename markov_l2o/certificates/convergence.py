@@ -16,6 +16,10 @@ from .methods import Evidence
 from .questions import Average, Plan, share_claim
 from .theorems import Theorem
 
+_MARGIN, _RADIUS_MARGIN = 100, 10
+"""Factors on the worst a, b and radius of the pilot's runs, so that a new run seldom fails by chance."""
+_UNSEEN = 1e8
+"""The b, radius and 1/a that are taken without a pilot."""
 _SMALL_GRADIENT = 1e-3
 """Where the stopping rule says nothing of the gradient, it must end below this, and below this share of its start."""
 
@@ -49,7 +53,7 @@ class ConvergenceConditions(Average):
     def wants_pilot(self) -> bool:
         return None in (self.a, self.b, self.radius, self.tolerance) or super().wants_pilot
 
-    def fixed(self, plan: Plan) -> Self:
+    def settled(self, plan: Plan) -> Self:
         def seen(field: str, failed_too: bool = False) -> Tensor:
             if plan.pilot is None:
                 return torch.zeros(0)
@@ -63,18 +67,17 @@ class ConvergenceConditions(Average):
 
         if (tolerance := self.tolerance) is None and (tolerance := plan.kernel.problem.rule.stationarity) is None:
             first = seen("first_stationarity", failed_too=True)
-            tolerance = float(
-                outwards(_SMALL_GRADIENT * min(float(first.quantile(0.9)) if len(first) else 1, 1), True, 1)
-            )
+            size = min(float(first.quantile(0.9)), 1) if len(first) else 1
+            tolerance = float(outwards(_SMALL_GRADIENT * size, upper=True, digits=1))
         settled = dataclasses.replace(
             self,
-            a=constant(self.a, "descent", 0.01, 1e-8),
-            b=constant(self.b, "relative_error", 100, 1e8),
-            radius=constant(self.radius, "radius", 10, 1e8),
+            a=constant(self.a, "descent", 1 / _MARGIN, 1 / _UNSEEN),
+            b=constant(self.b, "relative_error", _MARGIN, _UNSEEN),
+            radius=constant(self.radius, "radius", _RADIUS_MARGIN, _UNSEEN),
             tolerance=tolerance,
         )
-        settled._events()
-        return Average.fixed(settled, plan)
+        settled._events()  # It refuses a constant that is out of range.
+        return Average.settled(settled, plan)
 
     def _events(self) -> dict[str, Event]:
         assert self.a is not None and self.b is not None and self.radius is not None and self.tolerance is not None

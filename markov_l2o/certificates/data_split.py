@@ -24,7 +24,10 @@ LEAST_INSTANCES = 10
 
 
 class Split(NamedTuple):
-    """`distinct` marks the certification instances that count as new, or is None if all do."""
+    """The problems for the `prior` and for the certificate's `test`, and the record of all that are `used`.
+
+    `distinct` marks the certification instances that count as new, or is None if all do.
+    """
 
     prior: Problems | None
     test: Problems
@@ -79,6 +82,5 @@ def split(
         )
     prior = Problems.given(problem, trees.take(problem.theta, order[:n_prior]), seeds[0]) if n_prior else None
     test = Problems.given(problem, trees.take(problem.theta, order[n_prior:]), seeds[1])
-    return Split(
-        prior, test, None if new.all() else new, Seen(frozenset([root]), frozenset(digests[own].tolist()), (own,))
-    )
+    used = Seen(frozenset([root]), frozenset(digests[own].tolist()), (own,))
+    return Split(prior, test, None if new.all() else new, used)

@@ -51,6 +51,7 @@ DEFAULT = ("stopping_time", "solved", "rate", "convergence_conditions", "budget"
 
 
 def as_question(claim: Askable) -> Question:
+    """The question that a functional, an event or a claim's name stands for."""
     if isinstance(claim, functionals.Functional):
         return Mean(claim)
     if isinstance(claim, events.Event):
@@ -65,6 +66,7 @@ def as_question(claim: Askable) -> Question:
 
 
 def as_objective(claim: Askable) -> Average:
+    """The same, if SVI can minimise it."""
     if not isinstance(question := as_question(claim), Average):
         raise ValueError(f"{question.name} cannot be an objective; give a functional, an event or one of ml.objectives")
     return question
@@ -86,6 +88,7 @@ def _listed(claims: Claims) -> list[Any]:
 
 
 def has_defaults(claims: Claims) -> bool:
+    """Whether `claims` leaves the choice, or part of it, to the library."""
     return not isinstance(claims, Mapping) and "default" in _listed(claims)
 
 
@@ -125,6 +128,7 @@ class Certification:
 
     @property
     def share(self) -> float:
+        """Each claim's part of δ. Rounding must not let the parts add up to more."""
         share = self.delta / len(self.questions)
         return share if sum([share] * len(self.questions)) <= self.delta else share * (1 - 1e-14)
 
@@ -146,9 +150,10 @@ class Certification:
         plan = Plan(kernel, method, 0, self.share, None)
         return max(question.least_problems(plan) for question in self.questions.values())
 
-    def fixed(self, kernel: Kernel, method: Method, n: int, pilot: Runs | None) -> "Certification":
+    def settled(self, kernel: Kernel, method: Method, n: int, pilot: Runs | None) -> "Certification":
+        """With every constant of every question chosen, from `pilot` runs on other problems if there are any."""
         plan = Plan(kernel, method, n, self.share, pilot)
-        return Certification({name: question.fixed(plan) for name, question in self.questions.items()}, self.delta)
+        return Certification({name: question.settled(plan) for name, question in self.questions.items()}, self.delta)
 
     def measure(
         self, kernel: Kernel, data: Split, executor: Executor | None, progress: Callable[[float], None]
@@ -156,9 +161,8 @@ class Certification:
         """Run every certification problem once."""
         parts, done = [], 0
         progress(0.0)
-        for count, part in map_blocks(
-            partial(self._measure_block, kernel, data.test.sampler), data.test.blocks(), executor
-        ):
+        task = partial(self._measure_block, kernel, data.test.sampler)
+        for count, part in map_blocks(task, data.test.blocks(), executor):
             parts.append(part)
             done += count
             progress(done / data.test.n)
@@ -168,11 +172,11 @@ class Certification:
         runs = run_block(kernel, sampler, self.keep, block)
         values = {name: question.measure(runs, block.seed).numpy() for name, question in self.questions.items()}
         least = float(torch.where(runs.diverged, math.inf, runs.stats["residual"].nan_to_num(math.inf)).min())
-        return block.n, Measurements(
-            values, functionals.stopping_time.scaled(runs).numpy(), int(runs.finished.sum()), least, runs.error
-        )
+        times = functionals.stopping_time.scaled(runs).numpy()
+        return block.n, Measurements(values, times, int(runs.finished.sum()), least, runs.error)
 
     def certificate(self, found: Measurements, kernel: Kernel, method: Method, data: Split, seed: int) -> Certificate:
+        """The answers to all the questions. Each of the certificate's notes is also given as a warning."""
         evidence, problem, setting = Evidence(method, self.share, data.distinct), data.test.problem, Setting.of(kernel)
         claims = {
             name: question.answer(found.values[name], setting, evidence) for name, question in self.questions.items()

@@ -17,6 +17,8 @@ from .theorems import Hedged, Theorem
 
 
 class Method(ABC):
+    """What is certified (one α, or a posterior's average), and which bound is sound for that."""
+
     averages: ClassVar[bool] = False
     """Whether the certificate is about a posterior's average, for which only means and shares are certified."""
     default_theorem: ClassVar[Theorem | None] = Hedged()
@@ -30,10 +32,16 @@ class Method(ABC):
         """The method in words, and the price of learning."""
 
     def bound_name(self, theorem: Theorem | None, binary: bool) -> str:
+        """What `upper` computes, in words."""
         return str(theorem or Hedged())
 
     def mean(self, values: Array) -> float:
+        """The empirical mean of what `upper` bounds."""
         return float(values.mean())
+
+    def likeliest(self, values: Array) -> Array:
+        """The values of a single algorithm: the likeliest, if they are those of several."""
+        return values
 
     @property
     @abstractmethod
@@ -101,16 +109,22 @@ class OneDraw(Method):
 
 
 @dataclass(frozen=True, eq=False)
-class FinitePosterior(Method):
-    """The posterior over a finite family. Values have a row for each candidate."""
+class PosteriorAverage(Method):
+    """A certificate about the posterior's average, which pays `kl`."""
 
-    weights: Array
     kl: float
     averages: ClassVar[bool] = True
 
     @property
     def complexity(self) -> float:
         return self.kl
+
+
+@dataclass(frozen=True, eq=False)
+class FinitePosterior(PosteriorAverage):
+    """The posterior over a finite family, with these `weights`. Values have a row for each candidate."""
+
+    weights: Array
 
     def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
         theorem = theorem or Hedged()
@@ -119,23 +133,18 @@ class FinitePosterior(Method):
     def mean(self, values: Array) -> float:
         return float(values.mean(-1) @ self.weights)
 
+    def likeliest(self, values: Array) -> Array:
+        return values[self.weights.argmax()]
+
     def record(self) -> dict[str, Any]:
         return {"method": "PAC-Bayes for the posterior over a finite family, by exact sums", "kl": self.kl}
 
 
-@dataclass(frozen=True)
-class ContinuousPosterior(Method):
+class ContinuousPosterior(PosteriorAverage):
     """The posterior itself, from one fresh α for each training problem.
 
     Those runs only estimate the posterior's mean of each statistic, so half of δ goes to bounding these means first.
     """
-
-    kl: float
-    averages: ClassVar[bool] = True
-
-    @property
-    def complexity(self) -> float:
-        return self.kl
 
     def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
         theorem = theorem or Hedged()

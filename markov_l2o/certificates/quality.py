@@ -16,6 +16,7 @@ from .methods import Evidence
 from .questions import Question, share_claim
 
 _TRIAL_RUNS = 16
+"""Prior problems that the reference solves, to tell roughly what it will cost."""
 
 
 @dataclass(frozen=True)

@@ -38,11 +38,17 @@ class Plan(NamedTuple):
 
 
 def require_one_algorithm(name: str, plan: Plan) -> None:
+    """Raise if the certificate is to be about a posterior's average, for which this claim has no bound."""
     if plan.method.averages:
         raise ValueError(f"{name} cannot be certified for a posterior here; use ml.certify(problem, solver.posterior)")
 
 
 class Question(ABC):
+    """Something to certify.
+
+    It is `settled` before the problems are seen, then `measure`s their runs and gives an `answer`.
+    """
+
     @property
     @abstractmethod
     def name(self) -> str:
@@ -66,7 +72,7 @@ class Question(ABC):
         """A model of what `measure` takes for one run."""
         return _IN_PYTHON if self.keep else 0.0
 
-    def fixed(self, plan: Plan) -> Self:
+    def settled(self, plan: Plan) -> Self:
         """This question with every constant settled. It raises at once if it cannot be answered."""
         return self
 
@@ -75,7 +81,8 @@ class Question(ABC):
         """The numbers that the answer needs, with a column for each run."""
 
     @abstractmethod
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim: ...
+    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+        """The claim, from what `measure` gave for all the certification problems."""
 
 
 class Average(Question):
@@ -98,6 +105,7 @@ class Average(Question):
 
     @property
     def needs_descent(self) -> bool:
+        """Whether a run must lower the loss at every step to score well."""
         return False
 
     @property
@@ -110,19 +118,20 @@ class Average(Question):
         return self.theorem is not None
 
     def span(self, setting: Setting) -> float:
+        """The length of the range that the values were scaled from."""
         return 1.0
 
     def in_units(self, value: float, setting: Setting) -> float:
         """What a mean of the values stands for. For an event, it is the share of runs inside."""
         return 1 - value
 
-    def fixed(self, plan: Plan) -> Self:
+    def settled(self, plan: Plan) -> Self:
         theorem = self.theorem or plan.method.default_theorem
         span = self.span(plan.setting)
         if theorem is None:
             return self
         pilot = None if plan.pilot is None else self.measure(plan.pilot, 0)[0].numpy()
-        theorem = theorem.fixed(pilot, plan.n, plan.delta, span)
+        theorem = theorem.settled(pilot, plan.n, plan.delta, span)
         return dataclasses.replace(self, theorem=theorem)  # type: ignore[type-var]
 
 
@@ -175,10 +184,8 @@ class Mean(Average):
     def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
         low, high = self.functional.limits(setting)
         upper = self.in_units(evidence.upper(values[0], self.theorem, False), setting)
-        bound, mean = (
-            min(math.nextafter(upper, math.inf), float(high)),
-            self.in_units(evidence.mean(values[0]), setting),
-        )
+        bound = min(math.nextafter(upper, math.inf), float(high))
+        mean = self.in_units(evidence.mean(values[0]), setting)
         general = (
             "The mean of {name} is at most {bound}, counting at most {high:g} for one run, and that for a failed run."
         )
@@ -229,6 +236,7 @@ class Share(Average):
 
 
 def share_claim(outside: Array, theorem: Theorem | None, evidence: Evidence, does: str) -> Claim:
+    """The claim that a share of problems `does` something, from a 1 for each run that does not."""
     bound = max(math.nextafter(1 - evidence.upper(outside, theorem, True), 0), 0.0)
     share, name = 1 - evidence.mean(outside), evidence.method.bound_name(theorem, True)
     return Claim(bound, share, evidence.delta, name, f"At least {percent(bound)} of problems {does}.", percent(share))

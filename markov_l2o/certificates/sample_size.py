@@ -16,10 +16,12 @@ _UNSEEN_FAILURES = 2
 """A pilot cannot show failures as rare as those that matter, so there is room for so many."""
 
 _NATS_FOR_HEDGING = 2.0
+"""About what the mixture over γ in bound (M) costs."""
 _MARGIN = 1.3
 """The pilot's mean and variance are themselves estimates."""
 
 _WITHOUT_A_PILOT = 10_000
+"""Enough for the aim on the mean if `t_max` is some fifty times the mean steps."""
 
 
 def enough_problems(pilot: Runs | None, t_max: int, method: Method, delta: float) -> int:

@@ -1,6 +1,6 @@
 """The PAC-Bayes theorems in one form, which serves both as a bound and as the factor in SVI's model.
 
-Each bounds the mean of values X in [0, 1] through the means of some statistics of X. `fixed` settles a theorem's free
+Each bounds the mean of values X in [0, 1] through the means of some statistics of X. `settled` sets a theorem's free
 parameter from pilot values, which never come from the certification problems.
 """
 
@@ -15,11 +15,15 @@ from ..bounds.numerics import Array, confidence_cost
 
 EXPECTED_COMPLEXITY = 1.0
 """The KL that free parameters are tuned for."""
+_MOST_FOR_TUNING = 4096
+"""The pilot is repeated to n values, or to so many, beyond which the best γ is not worth the time."""
 
 
 class Theorem(ABC):
+    """A bound on a mean, together with the factor that makes SVI minimise that bound."""
+
     @abstractmethod
-    def fixed(self, pilot: Array | None, n: int, delta: float, span: float) -> "Theorem":
+    def settled(self, pilot: Array | None, n: int, delta: float, span: float) -> "Theorem":
         """This theorem with nothing left to choose. `span` is the length of the functional's range."""
 
     @abstractmethod
@@ -44,11 +48,11 @@ class Hedged(Theorem):
 
     gamma: float | None = None
 
-    def fixed(self, pilot: Array | None, n: int, delta: float, span: float) -> "Hedged":
+    def settled(self, pilot: Array | None, n: int, delta: float, span: float) -> "Hedged":
         if self.gamma is not None or pilot is None:
             return self
         # One failure is added, since a small pilot can miss those that the certification set will hold.
-        padded = np.append(np.resize(pilot, min(n, 4096)), 1.0)
+        padded = np.append(np.resize(pilot, min(n, _MOST_FOR_TUNING)), 1.0)
         return Hedged(bounds.best_gamma(padded, n, EXPECTED_COMPLEXITY, delta))
 
     def statistics(self, values: Array) -> Array:
@@ -71,7 +75,7 @@ class Hoeffding(Theorem):
     lam: float | None = None
     span: float = 1.0
 
-    def fixed(self, pilot: Array | None, n: int, delta: float, span: float) -> "Hoeffding":
+    def settled(self, pilot: Array | None, n: int, delta: float, span: float) -> "Hoeffding":
         best = math.sqrt(2 * n * (EXPECTED_COMPLEXITY + confidence_cost(delta))) / span
         return Hoeffding(best if self.lam is None else self.lam, span)
 
@@ -94,8 +98,8 @@ class Catoni(Theorem):
 
     lam: float | None = None
 
-    def fixed(self, pilot: Array | None, n: int, delta: float, span: float) -> "Catoni":
-        gamma = Hedged().fixed(pilot, n, delta, span).gamma or 0.5
+    def settled(self, pilot: Array | None, n: int, delta: float, span: float) -> "Catoni":
+        gamma = Hedged().settled(pilot, n, delta, span).gamma or 0.5
         return self if self.lam is not None else Catoni(-n * math.log1p(-gamma))
 
     def bound(self, means: Array, n: int, complexity: float, delta: float) -> float:

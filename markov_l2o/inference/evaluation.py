@@ -134,4 +134,4 @@ def _run_block(kernel: Kernel, objective: Average, keep: tuple[str, ...], job: _
         values, time = values.where(~worse, 1.0), time.where(~worse, 2 * horizon / runs.setting.t_max)
     guidance = time if objective.is_time else values + _TIE_BREAK * torch.where(runs.solved | runs.failed, time, 1.0)
     results = {"values": values, "guidance": guidance, "steps": runs.stopping_time, "taken": runs.steps}
-    return results | {"failed": (runs.failed & ~runs.finished) | worse} | ({"x": runs.flat_x} if "x" in keep else {})
+    return results | {"failed": runs.scores_worst() | worse} | ({"x": runs.flat_x} if "x" in keep else {})

@@ -105,11 +105,13 @@ class Learner:
         pilot = self._pilot(kernel, race)
         if request.grows:
             self.data = self.data._replace(test=dataclasses.replace(self.data.test, n=self._size(kernel, pilot)))
-        objective = request.objective.fixed(Plan(kernel, OneDraw(0.0), self.data.n, request.certification.share, pilot))
+        objective = request.objective.settled(
+            Plan(kernel, OneDraw(0.0), self.data.n, request.certification.share, pilot)
+        )
 
         fit, chosen, before = self._fit(prior, objective, race, kernel, pilot)
         training.checkpoint.save()
-        certification = request.certification.fixed(kernel, self._planned(chosen.method), self.data.n, pilot)
+        certification = request.certification.settled(kernel, self._planned(chosen.method), self.data.n, pilot)
         # The solver is captured after the runs that certify it, and must be the program that it was before them.
         plain, parts = training.kernel(self.problem, chosen.algorithm, detailed=False), []
         plain.build_ahead(for_batches=self.data.n >= _MANY)

@@ -100,7 +100,7 @@ def deployment(deploy: Deploy, prior: Any, posterior: Drawn, seed: int, weight: 
         return Fixed(space.algorithm, space.alpha(z), posterior.data)
 
     if deploy is Deploy.POSTERIOR and isinstance(distribution, Discrete):
-        method = FinitePosterior(distribution.logits.exp().numpy(), kl_divergence(distribution, prior))
+        method = FinitePosterior(kl_divergence(distribution, prior), distribution.logits.exp().numpy())
         return Deployment(posterior, method, [at(z) for z in distribution.points]), None
     if deploy is Deploy.POSTERIOR:
         return Deployment(posterior, ContinuousPosterior(kl_divergence(distribution, prior)), [posterior]), None

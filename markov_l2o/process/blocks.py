@@ -28,11 +28,14 @@ from .runs import Runs, join, run
 
 Result = TypeVar("Result")
 
-_BLOCK_NUMBERS = 2**20
-_HEAD_NUMBERS = 2**23
-"""Training holds a few copies of its problems, each of at most so many numbers."""
+_BLOCK_NUMBERS, _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 4, 8192
+"""A block has about so many numbers of x and θ, within those limits on its problems. That is work enough to repay
+sending it to a worker, and little memory."""
+_HEAD_NUMBERS, _SHORTEST_HEAD, _LONGEST_HEAD = 2**23, 16, 8192
+"""Training holds a few copies of its problems, each of at most so many numbers, within those limits on problems."""
 
 _MOST_IN_FLIGHT = 256
+"""Blocks that are submitted at once. It keeps a large cluster busy, and memory independent of n."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,7 @@ class Block:
     data: Theta | None
 
     def theta(self, sampler: Sampler | None) -> Theta:
+        """The block's problems, with a row for each."""
         if self.data is not None:
             return self.data
         assert sampler is not None
@@ -64,7 +68,7 @@ class Problems:
 
     def blocks(self) -> Iterator[Block]:
         size = _BLOCK_NUMBERS // (self.problem.dimension + theta_size(self.problem))
-        size = 2 ** min(max(size.bit_length() - 1, 2), 13)
+        size = min(2 ** (max(size, _SMALLEST_BLOCK).bit_length() - 1), _LARGEST_BLOCK)
         for first in range(0, self.n, size):
             # A slice is copied, or pickling it would send all of the data.
             known = self.data or (self._drawn if self._drawn and first < instances.count(self._drawn) else None)
@@ -87,7 +91,8 @@ class Problems:
 
     @property
     def affordable(self) -> int:
-        return min(self.n, 8192, max(16, _HEAD_NUMBERS // max(theta_size(self.problem), 1)))
+        """The longest `head` that training may keep in memory."""
+        return min(self.n, _LONGEST_HEAD, max(_SHORTEST_HEAD, _HEAD_NUMBERS // max(theta_size(self.problem), 1)))
 
     @classmethod
     def given(cls, problem: Problem, data: Theta, seed: int) -> "Problems":
@@ -95,6 +100,7 @@ class Problems:
 
 
 def theta_size(problem: Problem) -> int:
+    """The numbers in one instance of θ."""
     return sum(value.numel() for value in problem.examples[0].values())
 
 
@@ -139,6 +145,7 @@ def _run_remotely(payload: bytes, block: bytes) -> bytes:
 
 
 def run_block(kernel: Kernel, sampler: Sampler | None, keep: Collection[str], block: Block) -> Runs:
+    """The runs of one block. It is what a worker of a cluster does."""
     return run(kernel, Batch(block.theta(sampler), block.n, block.seed), keep)
 
 

@@ -40,7 +40,7 @@ class Event:
 
     def scaled(self, runs: Runs) -> Tensor:
         """1 for a run that failed or lies outside the event, and 0 for the others."""
-        return ((runs.failed & ~(self.counts_proofs & runs.finished)) | ~self.of(runs)).double()
+        return (runs.scores_worst(counts_proofs=self.counts_proofs) | ~self.of(runs)).double()
 
     def __and__(self, other: "Event") -> "Event":
         return self._combined(operator.and_, "&", other)

@@ -57,7 +57,7 @@ class Functional:
         low, high = self.limits(runs.setting)
         values = (self.of(runs).double() - low) / (high - low)
         return torch.where(
-            (runs.failed & ~(self.counts_proofs & runs.finished)) | ~values.isfinite(), 1.0, values.clamp(0, 1)
+            runs.scores_worst(counts_proofs=self.counts_proofs) | ~values.isfinite(), 1.0, values.clamp(0, 1)
         )
 
 
@@ -87,7 +87,7 @@ def functional(low: float, high: float, *, keep: Sequence[str] = ()) -> Callable
 stopping_time = Functional(
     "stopping_time", lambda runs: runs.stopping_time, lambda setting: (0, setting.t_max), counts_proofs=True
 )
-"""min(τ, t_max)."""
+"""min(τ, t_max): the steps until the stopping rule is met. A run that fails counts as `t_max`."""
 
 rate = Functional("rate", lambda runs: runs.rate, lambda _: (0, 1))
 """min(1, (gap at τ / gap at 0)^(1/τ)). It is 1 for a failed run, and for one that took no step."""

@@ -79,16 +79,12 @@ class Reference:
         point's. With `anywhere`, one that has two finite bounds is uniform between them."""
         normal = torch.randn(own.shape, dtype=own.dtype, generator=generator)
         size = best.nan_to_num(0, 0, 0).abs()
-        start = torch.where(
-            own != 0,
-            own * normal.exp(),
-            normal * (size + size.mean(1, keepdim=True)).where(size.any(1, keepdim=True), 1.0),
-        )
+        size = (size + size.mean(1, keepdim=True)).where(size.any(1, keepdim=True), 1.0)
+        start = torch.where(own != 0, own * normal.exp(), normal * size)
         if isinstance(box := self.kernel.problem.penalty, Box):
             lower, upper = torch.vmap(lambda row, x: box.limits(self.kernel.problem.shaped(x), row))(theta, own)
             lower, upper = lower.reshape(own.shape), upper.reshape(own.shape)
             inside = lower + (upper - lower) * torch.rand(own.shape, dtype=own.dtype, generator=generator)
-            start = torch.where(
-                (anywhere | (start < lower) | (start > upper)) & inside.isfinite(), inside, start.clamp(lower, upper)
-            )
+            is_redrawn = (anywhere | (start < lower) | (start > upper)) & inside.isfinite()
+            start = torch.where(is_redrawn, inside, start.clamp(lower, upper))
         return start

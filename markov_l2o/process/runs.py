@@ -38,16 +38,8 @@ class Setting:
     def of(cls, kernel: Kernel) -> "Setting":
         problem, rule, label = kernel.problem, kernel.problem.rule, kernel.algorithm.label()
         gap = rule.quantity if problem.optimum is None else "gap to the optimal loss"
-        return cls(
-            label,
-            problem.t_max,
-            kernel.call_limit,
-            rule.quantity,
-            rule.tolerance,
-            gap,
-            not rule.is_never,
-            problem.constraints is not None,
-        )
+        stops, proves = not rule.is_never, problem.constraints is not None
+        return cls(label, problem.t_max, kernel.call_limit, rule.quantity, rule.tolerance, gap, stops, proves)
 
     @property
     def outcome(self) -> str:
@@ -129,6 +121,10 @@ class Runs:
         It then scores worst in every claim, except that a proof counts as finishing in those about time.
         """
         return ~self.solved if self.setting.stops else self.diverged
+
+    def scores_worst(self, counts_proofs: bool = True) -> Tensor:
+        """Whether the run `failed`, and did not prove that there is no solution where that counts."""
+        return self.failed & ~self.finished if counts_proofs else self.failed
 
     @property
     def steps(self) -> Tensor:
@@ -217,10 +213,12 @@ class Runs:
 
 
 def run(kernel: Kernel, batch: Batch, keep: Collection[str] = ()) -> Runs:
+    """The `rollout` of a batch, as users see it."""
     return Runs(Setting.of(kernel), *rollout(kernel, batch, keep))
 
 
 def join(parts: Sequence[Runs]) -> Runs:
+    """The runs of several blocks as one."""
     if len(parts) == 1:
         return parts[0]
     length = 1 + max(int(part.steps.max()) for part in parts)
