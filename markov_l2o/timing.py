@@ -13,7 +13,7 @@ from .utils.isolation import derive
 _SECONDS, _REPEATS, _FEWEST, _MOST = 0.1, 3, 8, 8192
 """A batch grows until the slower of the two takes so long, and the least of a few times counts."""
 
-_PAID_OFF = 1.1
+_CLOCK_NOISE = 1.1
 """A smaller gain is within the noise of the clock."""
 
 
@@ -43,7 +43,7 @@ class Timing:
             f"{_words(self.baseline_seconds)} for {self.baseline}. They solved {self.solved:.1%} and "
             f"{self.baseline_solved:.1%}."
         )
-        if self.speed_up > _PAID_OFF:
+        if self.speed_up > _CLOCK_NOISE:
             return f"{facts} The solver is {self.speed_up:.3g} times as fast."
         return f"{facts} Learning did not pay{' in seconds' * (self.solved > self.baseline_solved)}."
 

@@ -11,7 +11,7 @@ from toys import Moving, Rate, Simple, ridge, scalar
 
 import markov_l2o as ml
 from markov_l2o.algorithms import LBFGS, Dense, GradientDescent, QuasiNewton
-from markov_l2o.algorithms.catalogue import default_menu
+from markov_l2o.algorithms.catalogue import default_search_space
 
 
 class Unused(Rate):
@@ -89,5 +89,5 @@ def test_a_tolerance_that_no_run_reaches_is_diagnosed():
 
 def test_no_dense_preconditioner_is_offered_where_it_cannot_fit():
     start = torch.ones(2, (problem := scalar(**HUGE)).dimension, dtype=torch.float64)
-    candidates = default_menu(problem).candidates(ml.Examples(start, 0 * start, lambda points: points))
+    candidates = default_search_space(problem).candidates(ml.Examples(start, 0 * start, lambda points: points))
     assert candidates and not any(isinstance(candidate.basis, Dense) for candidate in candidates)

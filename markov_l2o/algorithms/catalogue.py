@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..inference.race import Menu
+from ..inference.race import SearchSpace
 from ..interface.algorithm import Algorithm, Examples
 from ..interface.oracle import Oracle
 from ..interface.problem import Problem
@@ -164,7 +164,7 @@ def _takes_batches(problem: Problem) -> bool:
     return True
 
 
-def default_menu(problem: Problem) -> Menu:
+def default_search_space(problem: Problem) -> SearchSpace:
     """The classical algorithm, and the learned one in each basis that fits."""
     variations = [
         partial(_with_own_matrix, problem),
@@ -174,4 +174,4 @@ def default_menu(problem: Problem) -> Menu:
         partial(_neighbours, "sweeps", _SWEEPS),
         partial(_neighbours, "size", _SIZES),
     ]
-    return Menu(classical_algorithm(problem), partial(_candidates, problem), variations)
+    return SearchSpace(classical_algorithm(problem), partial(_candidates, problem), variations)

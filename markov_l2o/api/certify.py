@@ -23,6 +23,7 @@ from ..utils.progress import Report, reporting
 from .claims import asked
 
 _PILOT = 64
+"""Runs on other problems, from which a claim's constants are chosen."""
 
 
 @plain_torch()

@@ -14,12 +14,14 @@ from ..process.reference import Reference
 
 
 def with_reference(question: Quality, like: Kernel) -> Quality:
+    """The question with the classical solver that it compares against, on the device and engine of `like`."""
     algorithm = classical_algorithm(like.problem) if question.algorithm is None else as_algorithm(question.algorithm)
     kernel = Kernel(like.problem, algorithm, detailed=False, device=like.device, engine=like.forced)
     return dataclasses.replace(question, algorithm=algorithm, reference=Reference(kernel, question.starts))
 
 
 def asked(claims: Claims, baseline: Algorithm | Deploys | None, kernel: Kernel, method: Method) -> dict[str, Question]:
+    """The questions by name, ready to be settled."""
     problem = kernel.problem
     questions = as_questions(claims, problem, method)
     if baseline is not None:

@@ -1,7 +1,6 @@
 """`ml.learn`."""
 
 import functools
-import math
 import numbers
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -12,8 +11,8 @@ import torch
 from pyro.optim import PyroOptim
 
 from .. import objectives
-from ..algorithms.catalogue import default_algorithm, default_menu
-from ..certificates.data_split import split
+from ..algorithms.catalogue import default_algorithm, default_search_space
+from ..certificates.data_split import DEFAULT_PROBLEMS, split
 from ..certificates.issuing import Askable, Certification, Claims, as_objective, has_defaults
 from ..certificates.quality import Quality
 from ..engine.kernel import Engine, Kernel
@@ -24,12 +23,13 @@ from ..engine.sampler import Sampler, theta_sampler
 from ..inference import slowness
 from ..inference.checkpoint import Checkpoint
 from ..inference.checks import require_used
-from ..inference.guides import Family, as_family
-from ..inference.learner import Learner, Request
+from ..inference.guides import Family
+from ..inference.learner import Learned, Learner, Request
 from ..inference.parameter_space import ParameterSpace
 from ..inference.posterior import Deploy, planned_method
-from ..inference.race import Menu
+from ..inference.race import SearchSpace
 from ..inference.training import Training
+from ..inference.user_guides import as_family
 from ..interface import instances
 from ..interface.algorithm import Algorithm, Deploys, as_algorithm
 from ..interface.problem import Problem
@@ -42,12 +42,15 @@ from ..utils.progress import Report, reporting
 from .claims import asked, with_reference
 
 MAX_EFFORT = 10_000
+"""It is days of work already."""
 
 _COPIES_IN_LEARNING = 250
 """Learning on 512 × 512 pictures holds about so many arrays the size of x and θ, each with a copy: 2.2 GB."""
 
-_MOST_PRIOR, _FEWEST_PRIOR, _SECONDS_TO_DRAW = 2000, 8, 1.0
+_SECONDS_TO_DRAW, _FEWEST_DRAWN, _MOST_PRIOR = 1.0, 64, 2000
 """By default, the prior gets as many problems as can be drawn in that time, within those limits."""
+_FEWEST_PRIOR = 8
+"""Of your own instances. With fewer left over by the claims, nothing could be learned."""
 
 
 @plain_torch()
@@ -87,12 +90,7 @@ def learn(
     optimizer: one of `pyro.optim`, for the posterior. By default it is Adam with a falling rate.
     checkpoint: a folder in which an interrupted call leaves what the same call needs to resume.
     """
-    if isinstance(effort, bool) or not isinstance(effort, numbers.Real) or not 0 < float(effort) <= MAX_EFFORT:
-        raise ValueError(
-            f"effort must be a positive number of at most {MAX_EFFORT:,}, such as 0.5 or 4, not {effort!r}"
-        )
-    if optimizer is not None and not isinstance(optimizer, PyroOptim):
-        raise ValueError(f'optimizer must be one of Pyro\'s, such as pyro.optim.Adam({{"lr": 0.1}}), not {optimizer!r}')
+    _check_settings(effort, optimizer)
     given, deploy = default_algorithm(problem) if algorithm is None else as_algorithm(algorithm), Deploy(deploy)
     kernel, space = Kernel(problem, given, device=device, engine=engine), ParameterSpace(problem, given)
     family, target = as_family(guide, space), objectives.default() if objective is None else as_objective(objective)
@@ -107,11 +105,20 @@ def learn(
     certification = Certification(questions, delta)
 
     sampler, least = theta_sampler(problem), certification.least_problems(kernel, method)
-    slow = slowness.measure(kernel, sampler)
+    slow = slowness.timed(kernel, sampler)
     n_prior = _default_n_prior(problem, sampler, slow, n, least) if n_prior is None else n_prior
     job = certification.digest(kernel, target, guide, deploy, algorithm is None, _settings(guide, optimizer))
-    purpose, grows = "learn" + job * (sampler is not None), sampler is not None and n is None
-    data = split(problem, n_prior, max(least, 1000) if grows else n, seed, purpose, seen, kernel.keys_read, effort)
+    purpose, chooses_n = "learn" + job * (sampler is not None), sampler is not None and n is None
+    data = split(
+        problem,
+        n_prior,
+        max(least, DEFAULT_PROBLEMS) if chooses_n else n,
+        seed,
+        purpose,
+        seen,
+        kernel.keys_read,
+        effort,
+    )
     if trained and data.prior is None:
         trained, method = False, planned_method(deploy, family, space, False)
     require_memory(_COPIES_IN_LEARNING * (problem.dimension + theta_size(problem)), "learning", "use a smaller problem")
@@ -119,36 +126,45 @@ def learn(
     require_used(space, kernel)
     certification.settled(kernel, method, data.n, None)
 
-    menu = None if not trained else default_menu(problem) if algorithm is None else Menu.of(given)
-    quality = functools.cache(lambda: with_reference(Quality(), kernel))
+    search_space = default_search_space(problem) if algorithm is None else SearchSpace.of(given)
     request = Request(
-        given,
-        menu,
-        family,
-        optimizer,
-        target,
-        certification,
-        deploy,
-        method,
-        float(effort),
-        grows,
-        slow,
-        seed,
-        quality,
-        has_defaults(claims),
+        algorithm=given,
+        search_space=search_space if trained else None,
+        family=family,
+        optimizer=optimizer,
+        objective=target,
+        certification=certification,
+        deploy=deploy,
+        method=method,
+        effort=float(effort),
+        chooses_n=chooses_n,
+        slowness=slow,
+        seed=seed,
+        quality=functools.cache(lambda: with_reference(Quality(), kernel)),
+        has_default_claims=has_defaults(claims),
     )
-    name = digest(
-        job, data.test.seed, data.test.n, grows, n_prior, float(effort), sorted(data.used.instances), engine, slow
-    )
+    sizes = data.test.n, chooses_n, n_prior, request.effort
+    name = digest(job, data.test.seed, *sizes, sorted(data.used.instances), engine, slow)
     saved = Checkpoint(None if checkpoint is None else Path(checkpoint, f"learn-{name}.checkpoint"))
-    with reporting(progress) as report:
-        stream = derive((data.prior or data.test).seed, "training")
-        training = Training(stream, kernel.device, engine, executor, report, saved, slow.step)
-        try:
-            deployed, certificate, prior, posterior, fit, certified = Learner(request, data, training).run()
-        except BaseException:
-            saved.save()
-            raise
+    with saved:
+        with reporting(progress) as report:
+            stream = derive((data.prior or data.test).seed, "training")
+            training = Training(stream, kernel.device, engine, executor, report, saved, slow.step)
+            learned = Learner(request, data, training).run()
+        return _solver(problem, learned, engine, baseline)
+
+
+def _check_settings(effort: Any, optimizer: Any) -> None:
+    if isinstance(effort, bool) or not isinstance(effort, numbers.Real) or not 0 < float(effort) <= MAX_EFFORT:
+        raise ValueError(
+            f"effort must be a positive number of at most {MAX_EFFORT:,}, such as 0.5 or 4, not {effort!r}"
+        )
+    if optimizer is not None and not isinstance(optimizer, PyroOptim):
+        raise ValueError(f'optimizer must be one of Pyro\'s, such as pyro.optim.Adam({{"lr": 0.1}}), not {optimizer!r}')
+
+
+def _solver(problem: Problem, learned: Learned, engine: Engine | None, baseline: Algorithm | Deploys | None) -> Solver:
+    deployed, certificate, prior, posterior, fit, certified = learned
     solver = Solver(problem, deployed, certificate, prior, posterior, tuple(fit.history), fit.parameters, engine)
     if solver.digest != certified:
         raise MistakeError(
@@ -157,7 +173,6 @@ def learn(
         )
     if baseline is not None:
         object.__setattr__(solver, "timing", solver.time(baseline))
-    saved.finish()
     return solver
 
 
@@ -173,8 +188,10 @@ def _default_n_prior(
 ) -> int:
     """Of your own instances it is a third, or what is left once the claims have the `least` that they need."""
     if theta is not None:
-        affordable = _SECONDS_TO_DRAW / (slow.draw * seconds_to_draw(theta) or math.inf) or _MOST_PRIOR
-        return int(min(max(affordable, 8 * _FEWEST_PRIOR), _MOST_PRIOR))
+        each = slow.draw * seconds_to_draw(theta)
+        return (
+            _MOST_PRIOR if each * _MOST_PRIOR <= _SECONDS_TO_DRAW else max(int(_SECONDS_TO_DRAW / each), _FEWEST_DRAWN)
+        )
     total = instances.count(problem.theta)
     if n is not None:
         return min(_MOST_PRIOR, max(total - n, 0))

@@ -28,6 +28,7 @@ MOST_FOR_SCORES = 64
 """For more parameters than these, score-function gradients are too noisy to be the default."""
 
 _MOST_WARM_UPS = 80
+"""Steps of SVI that may go to finding any α that works. They do not count against its schedule."""
 _FLAT = 0.9
 """If a greater share of runs scores worst, the factor cannot tell one α from another."""
 
@@ -108,7 +109,7 @@ class BoundModel(Model):
     def exact_factors(self, latents: Tensor) -> Tensor:
         """From all the problems. They are computed once for a finite family."""
         if self._exact is None or not torch.equal(self._exact[0], latents):
-            self._exact = latents, self.log_factor(self.evaluate(latents, self.rows)["values"])
+            self._exact = latents, self.log_factor(self.evaluate(latents, self.rows).values)
         return self._exact[1]
 
     def sampled_factors(self, latents: Tensor, n: int) -> Tensor:
@@ -116,12 +117,12 @@ class BoundModel(Model):
         rows = self.rows[torch.randperm(len(self.rows), generator=self._generator)[:n]]
         results = self.evaluate(latents, rows, self.tempering and self.tempering.horizon)
         if self.tempering is not None:
-            return self.log_factor(results["guidance"])
-        self.is_warming_up = bool((results["values"] == 1).double().mean() > _FLAT and self.warm_ups_left)
+            return self.log_factor(results.guidance)
+        self.is_warming_up = bool((results.values == 1).double().mean() > _FLAT and self.warm_ups_left)
         self.warm_ups_left -= self.is_warming_up
-        closeness = -results["guidance"].mean(1)
+        closeness = -results.guidance.mean(1)
         closeness = ((closeness - closeness.mean()) / closeness.std()).nan_to_num(0, 0, 0)
-        return self.log_factor(results["values"]) + self.is_warming_up * _WARM_UP_NATS * closeness
+        return self.log_factor(results.values) + self.is_warming_up * _WARM_UP_NATS * closeness
 
     def smooth_factor(self, z: Tensor) -> Tensor:
         """The factor at a smooth estimate of the objective, with its gradient in z."""

@@ -20,6 +20,7 @@ from .checkpoint import Tensors
 from .training import Training
 
 _NUMBERS_AT_ONCE = 2**18
+"""Gradients are taken in batches of so many numbers of x and θ, whose temporaries stay in the cache."""
 
 
 def examples_of(problem: Problem, theta: Theta, ends: Tensor, solved: Tensor) -> Examples:

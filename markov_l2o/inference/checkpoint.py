@@ -16,6 +16,7 @@ from ..utils.files import write_all
 Tensors = dict[str, Tensor]
 
 _SECONDS_BETWEEN_SAVES = 3.0
+"""The most work that an interruption loses. Saving more often would slow a short job."""
 
 _FINISHED: ContextVar[list[Path] | None] = ContextVar("finished", default=None)
 
@@ -68,8 +69,13 @@ class Checkpoint:
                 warnings.warn(message, stacklevel=caller_level())
         self._saved = time.monotonic()
 
-    def finish(self) -> None:
-        if self.path is not None and (finished := _FINISHED.get()) is not None:
+    def __enter__(self) -> None:
+        """The file is removed if the block succeeds, and brought up to date if it does not."""
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is not None:
+            self.save()
+        elif self.path is not None and (finished := _FINISHED.get()) is not None:
             finished.append(self.path)
         elif self.path is not None:
             self.path.unlink(missing_ok=True)

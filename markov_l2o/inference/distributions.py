@@ -86,6 +86,7 @@ class Gaussian(_Latent):
 
 
 def own_prior(space: ParameterSpace) -> Any:
+    """The distribution of z under the algorithm's own `prior`."""
     return Gaussian(*space.moments) if space.gaussian else Traced(space)
 
 

@@ -14,7 +14,7 @@ from ..process.model import ALPHA
 from ..utils.errors import MistakeError, whole_number
 from .bound_model import BoundModel
 from .distributions import Discrete, Gaussian
-from .guides import OwnParameters, require_density
+from .user_guides import OwnParameters, require_density
 
 Guide = Callable[[int], Any]
 Gradient = Literal["score", "pathwise", "exact"]
@@ -61,16 +61,11 @@ class ELBO(pyro.infer.ELBO):
             raise MistakeError("ml.ELBO needs the model itself, made by ml.model(problem, algorithm, objective=...)")
         n, sites = whole_number("n", n, 1), self._get_trace(model, guide, [n], {})
         distributions = [site["fn"] for site in sites.values()]
-        can: dict[Gradient, bool] = {
-            "exact": len(distributions) == 1
-            and distributions[0].has_enumerate_support
-            and not distributions[0].batch_shape,
-            "pathwise": all(distribution.has_rsample for distribution in distributions)
-            and model.suits_pathwise_gradients,
-            "score": True,
-        }
-        gradient = self.gradient or next(name for name, possible in can.items() if possible)
-        if gradient == "exact" and not can["exact"]:
+        is_finite = [each.has_enumerate_support and not each.batch_shape for each in distributions] == [True]
+        if (gradient := self.gradient) is None:
+            has_paths = all(each.has_rsample for each in distributions) and model.suits_pathwise_gradients
+            gradient = "exact" if is_finite else "pathwise" if has_paths else "score"
+        if gradient == "exact" and not is_finite:
             raise MistakeError("an exact gradient needs a guide that is one discrete site with finitely many values")
         if gradient == "exact":
             return -self._exact(model, *sites.items())
@@ -122,11 +117,8 @@ class ELBO(pyro.infer.ELBO):
             weights = _finite(log_prior - log_q) + model.exact_factors(latents)
         elbo = weights @ log_q.exp().to(weights.dtype)
         # In a table's logits this is the natural gradient, which a step of one takes to the Gibbs posterior.
-        return (
-            _with_gradient_of(((weights - weights.mean()) * log_q).sum(), elbo)
-            if isinstance(distribution, Discrete)
-            else elbo
-        )
+        natural = ((weights - weights.mean()) * log_q).sum()
+        return _with_gradient_of(natural, elbo) if isinstance(distribution, Discrete) else elbo
 
 
 def _mirror(site: Any) -> bool:

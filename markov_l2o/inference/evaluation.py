@@ -1,6 +1,5 @@
 """Running many values of α on shared problems, and scoring the runs."""
 
-from collections.abc import Collection
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -26,6 +25,7 @@ _TIE_BREAK = 0.02
 """The weight of the stopping time beside another objective. It orders runs that the objective cannot tell apart."""
 
 _SECONDS_PER_CALL = 0.006
+"""Python's own work in one evaluation and the step of SVI around it."""
 
 
 def smooth_steps(rule: Rule, horizon: int, runs: Runs) -> Tensor:
@@ -40,6 +40,26 @@ def smooth_steps(rule: Rule, horizon: int, runs: Runs) -> Tensor:
     left = (left / rule.log_distance(first)).nan_to_num(9, 9, 0).clamp_min(0)
     late = torch.where(runs.diverged, 5 - runs.steps / horizon, torch.where(left < 1, 1 + 2 * left, 4 - 1 / left))
     return torch.where(runs.finished, runs.steps - runs.solved * spare / 2, horizon * late)
+
+
+class Scores(NamedTuple):
+    """For each run: the objective's `values`, in [0, 1], and `guidance`, which is the same but nowhere flat.
+
+    `steps` is the stopping time and `taken` the steps that were really taken. `failed` tells the runs that score worst.
+    `x` is the last iterate, or is empty if it was not asked for.
+    """
+
+    values: Tensor
+    guidance: Tensor
+    steps: Tensor
+    taken: Tensor
+    failed: Tensor
+    x: Tensor
+
+    @classmethod
+    def empty(cls) -> "Scores":
+        """Those of no runs."""
+        return cls(*(torch.zeros(0) for _ in cls._fields))
 
 
 class Evaluator:
@@ -80,36 +100,29 @@ class Evaluator:
         """How many runs of so many steps fit in `seconds`."""
         return int(seconds / (self.run_time.of(steps) + self.objective.seconds(None)))
 
-    def __call__(
-        self, latents: Tensor, rows: Tensor, horizon: int | None = None, keep: Collection[str] = ()
-    ) -> Tensors:
-        """Run vector i on the problems `rows[i]`, or every vector on the same `rows`. Each result has a row for each.
-
-        `values` are the objective's, in [0, 1], and `guidance` is the same, made nowhere flat. `steps` is the stopping
-        time, `taken` the steps that were really taken, and `failed` tells the runs that score worst.
-        """
+    def __call__(self, latents: Tensor, rows: Tensor, horizon: int | None = None, keep_x: bool = False) -> Scores:
+        """Run vector i on the problems `rows[i]`, or every vector on the same `rows`. Each score has a row for each."""
         rows, horizon = rows.expand(len(latents), -1), horizon or self.space.problem.t_max
-        task = partial(_run_block, self.kernel, self.objective, tuple(keep))
+        task = partial(_run_block, self.kernel, self.objective, keep_x)
         results = self.training.once(partial(self._run, task, latents, rows, horizon))
-        return {name: values.unflatten(0, rows.shape) for name, values in results.items()}
+        return Scores(**{name: values.unflatten(0, rows.shape) for name, values in results.items()})
 
-    def _run(self, task: "partial[Tensors]", latents: Tensor, rows: Tensor, horizon: int) -> Tensors:
+    def _run(self, task: "partial[Scores]", latents: Tensor, rows: Tensor, horizon: int) -> Tensors:
         theta = self.problems.head(int(rows.max()) + 1)
 
         def job(block: Block) -> _Job:
             index = torch.arange(block.first, block.first + block.n)
             used, owner = (index // rows.shape[1]).unique(return_inverse=True)
             own = rows.flatten()[index]
-            return _Job(
-                block, trees.take(theta, own), latents[used], owner, horizon, self.answers and self.answers.take(own)
-            )
+            answers = self.answers and self.answers.take(own)
+            return _Job(block, trees.take(theta, own), latents[used], owner, horizon, answers)
 
         jobs = map(job, Problems(self.space.problem, rows.numel(), self.training.next_seed()).blocks())
         results = trees.concatenate(list(map_blocks(task, jobs, self.training.executor)))
-        taken, run_time = results["taken"].double(), self.run_time
+        taken, run_time = results.taken.double(), self.run_time
         runs = len(taken) * (run_time.of(float(taken.mean())) + self.objective.seconds(None))
         self.training.spent += _SECONDS_PER_CALL + runs + run_time.overhead * float(taken.max())
-        return results
+        return results._asdict()
 
 
 class _Job(NamedTuple):
@@ -123,7 +136,7 @@ class _Job(NamedTuple):
     answers: Answers | None
 
 
-def _run_block(kernel: Kernel, objective: Average, keep: tuple[str, ...], job: _Job) -> Tensors:
+def _run_block(kernel: Kernel, objective: Average, keep_x: bool, job: _Job) -> Scores:
     block, theta, latents, owner, horizon, answers = job
     alpha = trees.take(kernel.own(kernel.alpha.given({"latent": latents})), owner) if kernel.varying else {}
     runs = run(kernel, Batch(theta, block.n, block.seed, alpha=alpha, horizon=horizon), ("x", *objective.keep))
@@ -133,5 +146,5 @@ def _run_block(kernel: Kernel, objective: Average, keep: tuple[str, ...], job: _
         worse = runs.solved & answers.are_better(runs.final_loss, runs.flat_x)
         values, time = values.where(~worse, 1.0), time.where(~worse, 2 * horizon / runs.setting.t_max)
     guidance = time if objective.is_time else values + _TIE_BREAK * torch.where(runs.solved | runs.failed, time, 1.0)
-    results = {"values": values, "guidance": guidance, "steps": runs.stopping_time, "taken": runs.steps}
-    return results | {"failed": runs.scores_worst() | worse} | ({"x": runs.flat_x} if "x" in keep else {})
+    x = runs.flat_x if keep_x else torch.zeros(len(runs), 0)
+    return Scores(values, guidance, runs.stopping_time, runs.steps, runs.scores_worst() | worse, x)

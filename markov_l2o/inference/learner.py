@@ -33,7 +33,7 @@ from .guides import Family
 from .parameter_space import ParameterSpace
 from .posterior import CENTRE_WEIGHT, Deploy, Deployment, PosteriorBudget, deployment, draw_pays, fit_posterior
 from .prior_stages import PriorStages, Version
-from .race import Menu, Race, Result
+from .race import Race, RaceResult, SearchSpace
 from .slowness import Slowness
 from .training import CORES, Training
 
@@ -41,26 +41,32 @@ PRIOR_SECONDS, POSTERIOR_SECONDS, CERTIFYING_SECONDS = 16.0, 1.0, 5.0
 """Modelled seconds for each part at effort 1. Small problems take less. Without a trained prior, the posterior gets
 the prior's time."""
 
-_PILOT, _FEWEST_PROBLEMS = 500, 50
+_PILOT = 500
+"""Runs on prior problems, from which n and the theorems' free parameters are chosen."""
+_FEWEST_PROBLEMS = 50
+"""To certify, however slow a run is. So many can show 90% solved."""
+_UNTRAINED_STEPS = 0.25
+"""Without a trained prior, runs are expected to take this share of `t_max`."""
 _MANY = 5000
 """A class that can afford to certify so many problems will be solved in large batches too."""
 
 _PRIOR_WIDTH = 0.5
 """The prior has this share of the last stage's spread, so that its draws are nearly as good as its centre."""
 
-_PAID_OFF = 1.1
-"""Learning has paid if it beats the classical algorithm so many times, which is more than the model's error."""
+_MODEL_ERROR = 1.1
+"""Learning has paid if it beats the classical algorithm so many times, since the model of their seconds is rough."""
 
 
-class Request(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
     """A call of `learn`, checked and with its defaults.
 
-    `menu` is None if the prior is the algorithm's own. `method` is the one that is planned. `grows` tells that the
-    number of certification problems is still to be chosen. `quality` makes the question that holds the reference.
+    `search_space` is None if the prior is the algorithm's own. `method` is the one that is planned. With `chooses_n`,
+    the number of certification problems is still open. `quality` makes the question that holds the reference.
     """
 
     algorithm: Algorithm
-    menu: Menu | None
+    search_space: SearchSpace | None
     family: Family
     optimizer: PyroOptim | None
     objective: Average
@@ -68,7 +74,7 @@ class Request(NamedTuple):
     deploy: Deploy
     method: Method
     effort: float
-    grows: bool
+    chooses_n: bool
     slowness: Slowness
     seed: int
     quality: Callable[[], Quality]
@@ -103,7 +109,7 @@ class Learner:
         kernel = training.kernel(self.problem, typical)
         kernel.build_ahead()
         pilot = self._pilot(kernel, race)
-        if request.grows:
+        if request.chooses_n:
             self.data = self.data._replace(test=dataclasses.replace(self.data.test, n=self._size(kernel, pilot)))
         objective = request.objective.settled(
             Plan(kernel, OneDraw(0.0), self.data.n, request.certification.share, pilot)
@@ -113,14 +119,9 @@ class Learner:
         training.checkpoint.save()
         certification = request.certification.settled(kernel, self._planned(chosen.method), self.data.n, pilot)
         # The solver is captured after the runs that certify it, and must be the program that it was before them.
-        plain, parts = training.kernel(self.problem, chosen.algorithm, detailed=False), []
+        plain = training.kernel(self.problem, chosen.algorithm, detailed=False)
         plain.build_ahead(for_batches=self.data.n >= _MANY)
-        for number, candidate in enumerate(chosen.tested):
-            tested = training.kernel(self.problem, candidate)
-            report = part_of(partial(training.progress, "Certifying"), number, len(chosen.tested))
-            parts.append(certification.measure(tested, self.data, training.executor, report))
-        found = side_by_side(parts) if isinstance(chosen.method, FinitePosterior) else parts[0]
-        certificate = certification.certificate(found, tested, chosen.method, self.data, request.seed)
+        found, certificate = self._certified(certification, chosen)
         stages = [*_prior_stages(race, self.data), self._last_stage(before, found, chosen.method)]
         notes = request.slowness.notes + _verdict(race, request)
         certificate = dataclasses.replace(
@@ -128,9 +129,20 @@ class Learner:
             about=certificate.about | {"effort": request.effort, "stages": stages},
             notes=certificate.notes + notes,
         )
-        return Learned(
-            chosen.algorithm, certificate, prior, Drawn(space, fit.posterior, self.data.used), fit, plain.digest()
-        )
+        posterior = Drawn(space, fit.posterior, self.data.used)
+        return Learned(chosen.algorithm, certificate, prior, posterior, fit, plain.digest())
+
+    def _certified(self, certification: Certification, chosen: Deployment) -> tuple[Measurements, Certificate]:
+        """Run each algorithm that the method needs on all the certification problems."""
+        parts, progress = [], partial(self.training.progress, "Certifying")
+        for number, algorithm in enumerate(chosen.tested):
+            kernel, report = (
+                self.training.kernel(self.problem, algorithm),
+                part_of(progress, number, len(chosen.tested)),
+            )
+            parts.append(certification.measure(kernel, self.data, self.training.executor, report))
+        found = side_by_side(parts) if isinstance(chosen.method, FinitePosterior) else parts[0]
+        return found, certification.certificate(found, kernel, chosen.method, self.data, self.request.seed)
 
     def _planned(self, method: Method) -> Method:
         """Constants follow from the kind of method alone, and not from its price, which the data have shaped."""
@@ -138,14 +150,14 @@ class Learner:
             return method
         return OneDraw(-math.log(1 - CENTRE_WEIGHT)) if isinstance(self.request.method, Fresh) else self.request.method
 
-    def _race(self) -> Result | None:
+    def _race(self) -> RaceResult | None:
         request = self.request
-        if request.menu is None or self.data.prior is None:
+        if request.search_space is None or self.data.prior is None:
             return None
         seconds = PRIOR_SECONDS * min(request.effort, 1)
         answers = self._answers(self.data.prior, seconds)
-        self._stages = PriorStages(self.data.prior, request.objective, self.training, seconds, answers)
-        result = Race(request.menu, self._stages, request.effort).run()
+        stages = PriorStages(self.data.prior, request.objective, self.training, seconds, answers)
+        result = Race(request.search_space, stages, request.effort).run()
         self.training.progress("Building the prior", 1.0)
         return result
 
@@ -159,14 +171,16 @@ class Learner:
         answers = reference_answers(reference.kernel, problems, self.training, seconds)
         if answers and answers.has_several_minima and request.has_default_claims:
             questions = request.certification.questions | {"quality": request.quality()}
-            self.request = request._replace(certification=Certification(questions, request.certification.delta))
+            self.request = dataclasses.replace(
+                request, certification=Certification(questions, request.certification.delta)
+            )
         return answers
 
-    def _pilot(self, kernel: Kernel, race: Result | None) -> Runs | None:
+    def _pilot(self, kernel: Kernel, race: RaceResult | None) -> Runs | None:
         """Runs on prior problems, those held back first."""
         if (problems := self.data.prior) is None:
             return None
-        rows = self._stages.held[: max(race.winner.count, 1)] if race else torch.arange(problems.affordable)
+        rows = race.held[: max(race.winner.count, 1)] if race else torch.arange(problems.affordable)
         rows = rows[: _PILOT if race else self._affordable(kernel, self.problem.t_max, POSTERIOR_SECONDS)][:_PILOT]
         theta = trees.take(problems.head(int(rows.max()) + 1), rows)
         keep = self.request.certification.keep | set(self.request.objective.keep)
@@ -176,36 +190,40 @@ class Learner:
         return max(int(seconds / self.training.run_time(kernel).of(steps)), 4)
 
     def _size(self, kernel: Kernel, pilot: Runs | None) -> int:
-        """Without a trained prior, the pilot says little about the algorithm that will be deployed."""
+        """The n that a tight certificate needs, as far as the effort allows, to two digits.
+
+        Without a trained prior, the pilot says little about the algorithm that will be deployed.
+        """
         request, certification = self.request, self.request.certification
-        known = pilot if request.menu is not None else None
-        steps = float(known.steps.double().mean()) if known is not None else self.problem.t_max / 4
-        each = self.training.run_time(kernel).of(steps) + request.slowness.draw * seconds_to_draw(
-            self.data.test.sampler
-        )
+        known = pilot if request.search_space is not None else None
+        steps = float(known.steps.double().mean()) if known is not None else _UNTRAINED_STEPS * self.problem.t_max
+        each = self.training.run_time(kernel).of(steps)
+        each += request.slowness.draw * seconds_to_draw(self.data.test.sampler)
         each += sum(question.seconds(pilot) for question in certification.questions.values()) / CORES
-        each *= len(getattr(request.family, "candidates", None) or range(getattr(request.family, "size", 1)))
+        each *= request.family.runs_per_problem
         wanted = enough_problems(known, self.problem.t_max, request.method, certification.share)
         n = max(min(wanted, int(CERTIFYING_SECONDS * request.effort / each)), _FEWEST_PROBLEMS)
         return max(int(float(f"{n:.2g}")), certification.least_problems(kernel, request.method))
 
     def _fit(
-        self, prior: Drawn, objective: Average, race: Result | None, kernel: Kernel, pilot: Runs | None
+        self, prior: Drawn, objective: Average, race: RaceResult | None, kernel: Kernel, pilot: Runs | None
     ) -> tuple[svi.Fit, Deployment, float | None]:
         """The posterior, what is deployed, and the mean steps before this stage if they differ from those after it."""
         request, training, space = self.request, self.training, prior.space
         if not space.size:
             fixed = Fixed(space.algorithm, space.alpha(torch.zeros(0)), self.data.used)
             return svi.Fit(prior.distribution, {}, []), Deployment(fixed, Fresh(), [fixed]), None
-        evaluate = (
-            race.winner.evaluate.on(objective, self.data.test)
-            if race
-            else Evaluator(space, objective, self.data.test, training)
-        )
+        if race:
+            evaluate = race.winner.evaluate.on(objective, self.data.test)
+        else:
+            evaluate = Evaluator(space, objective, self.data.test, training)
         model = BoundModel(evaluate.kernel.with_prior(prior), evaluate, self.data.used)
         seconds = request.effort * (POSTERIOR_SECONDS if race else PRIOR_SECONDS)
         budget = PosteriorBudget(
-            race is not None, seconds, race.winner.steps if race else self.problem.t_max / 4, request.effort
+            race is not None,
+            seconds,
+            race.winner.steps if race else _UNTRAINED_STEPS * self.problem.t_max,
+            request.effort,
         )
         fit = fit_posterior(model, prior.distribution, request.family, request.optimizer, budget)
         posterior, has_centre = Drawn(space, fit.posterior, self.data.used), isinstance(request.method, PriorCentre)
@@ -220,14 +238,14 @@ class Learner:
         with seeded(training.next_seed()):
             latents = race.winner.loc[None] if race else prior.distribution.sample((min(len(rows), 64),))
         rows = rows[: len(rows) // len(latents) * len(latents)].reshape(len(latents), -1)
-        return fit, chosen, float(evaluate(latents, rows)["steps"].mean())
+        return fit, chosen, float(evaluate(latents, rows).steps.mean())
 
     def _last_stage(self, before: float | None, found: Measurements, method: Method) -> dict[str, Any]:
         """Its price is how far the bound on the mean steps lies above that of an algorithm which had been given."""
         share, t_max = self.request.certification.share, self.problem.t_max
         evidence = Evidence(method, share, self.data.distinct)
         after = t_max * evidence.mean(found.times)
-        times = found.times if found.times.ndim == 1 else found.times[method.weights.argmax()]  # type: ignore[attr-defined]
+        times = method.likeliest(found.times)
         given = Evidence(Fresh(), share, self.data.distinct)
         gaps = (
             evidence.upper(found.times, None, False) - evidence.mean(found.times),
@@ -241,12 +259,12 @@ def _stage(name: str, before: float, after: float, paid: dict[str, Any]) -> dict
     return {"stage": name, "steps_before": before, "steps_after": after, "gained": before - after, "paid": paid}
 
 
-def _prior_stages(race: Result | None, data: Split) -> list[dict[str, Any]]:
+def _prior_stages(race: RaceResult | None, data: Split) -> list[dict[str, Any]]:
     if race is None or data.prior is None:
         return []
 
     def steps(version: Version) -> float:
-        return float(version.held["steps"].mean())
+        return float(version.held.steps.mean())
 
     first, calibrated, winner = map(steps, (race.first, race.winner.origin or race.winner, race.winner))
     paid = {"prior_problems": data.prior.n}
@@ -256,9 +274,15 @@ def _prior_stages(race: Result | None, data: Split) -> list[dict[str, Any]]:
     ]
 
 
-def _verdict(race: Result | None, request: Request) -> tuple[str, ...]:
-    if race is None or request.menu is None or request.menu.first is request.algorithm or race.advantage > _PAID_OFF:
+def _verdict(race: RaceResult | None, request: Request) -> tuple[str, ...]:
+    """A note for the certificate if learning did not pay."""
+    if (
+        race is None
+        or request.search_space is None
+        or request.search_space.first is request.algorithm
+        or race.advantage > _MODEL_ERROR
+    ):
         return ()
-    classical = request.menu.first.label()
+    classical = request.search_space.first.label()
     outcome = f"so the solver is {classical} itself" if race.winner is race.first else "or hardly so"
     return (f"Learning did not pay: on the prior problems nothing that was learned beat {classical}, {outcome}.",)

@@ -32,7 +32,9 @@ UNROLL = 6
 """Steps of a long run to differentiate through. Fewer reward a caution that stalls it."""
 
 _LONGEST_WHOLE_RUN = 50
+"""Steps of a run that may be differentiated from start to end."""
 _LEAST_POOL, _LARGEST_POOL, _NUMBERS_IN_A_POOL = 4, 32, 2**22
+"""The runs that one gradient averages over: as many as hold so many numbers, within those limits."""
 _MOST_NUMBERS_HELD = 2**26
 """Differentiating holds all that the pool's steps write, and several times that on the way back: about 2 GB at most."""
 
@@ -102,12 +104,8 @@ class Pathwise:
     def is_possible(self) -> bool:
         """Whether gradients can flow through a step and fit in time and memory."""
         kernel, problem = self.evaluate.kernel, self.problem
-        if (
-            kernel.graphs is None
-            or Lockstep.obstacle(kernel.graphs)
-            or not problem.differentiable
-            or problem.constraints
-        ):
+        can_batch = kernel.graphs is not None and not Lockstep.obstacle(kernel.graphs)
+        if not can_batch or not problem.differentiable or problem.constraints:
             return False
         operations, work = (self._unroll * count for count in kernel.step_cost)
         if operations > _MOST_OPERATIONS or _LEAST_POOL * work > _MOST_NUMBERS_HELD:

@@ -2,6 +2,7 @@
 
 import enum
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,9 @@ from ..utils.isolation import seeded
 from . import svi
 from .bound_model import BoundModel
 from .distributions import Discrete, Drawn, kl_divergence
-from .guides import MAX_CANDIDATES, Family, Finite, OwnGuide
+from .guides import MAX_CANDIDATES, Family, Finite
 from .parameter_space import ParameterSpace
+from .user_guides import OwnGuide
 
 CENTRE_WEIGHT = 0.95
 """A trained prior puts this mass on its centre, and the rest on a normal distribution around it.
@@ -23,7 +25,29 @@ Deploying the centre then costs 0.05 nats, under 2% of any bound's gap. A draw f
 it would, and is deployed only where it gains more than that.
 """
 
-_MOST_PROBLEMS, _MOST_COMPARED = 32, 2000
+_USUAL_NATS = 3.0
+"""The price of learning that n is planned for, before the posterior is known."""
+_MOST_PROBLEMS = 32
+"""In one step of SVI. The particles share them, so more would remove little of the gradient's noise."""
+_MOST_COMPARED = 2000
+"""Problems on which a draw is held against the prior's centre."""
+_RATE_FALL = 50
+"""The learning rate ends so many times lower than it starts."""
+_EXACT = svi.Schedule("exact", steps=100, rate=0.5, last_rate=0.5)
+"""Each step halves the distance to the Gibbs posterior, and needs no new runs."""
+
+
+class _Length(NamedTuple):
+    """The `steps` of a fit at effort 1, its first learning `rate`, and the draws of α in a step."""
+
+    steps: int
+    rate: float
+    particles: int = 2
+
+
+_PATHWISE, _PATHWISE_AFTER_TRAINING = _Length(600, 0.03), _Length(20, 0.01)
+_SCORES, _SCORES_AFTER_TRAINING = _Length(100, 0.2, 16), _Length(20, 0.15, 8)
+"""A trained prior needs only a short, gentle fit."""
 
 
 class Deploy(enum.StrEnum):
@@ -54,42 +78,44 @@ def planned_method(deploy: Deploy, family: Family, space: ParameterSpace, traine
     if deploy is Deploy.BEST:
         return Fresh(1 / MAX_CANDIDATES)
     if deploy is Deploy.DRAW:
-        return PriorCentre(CENTRE_WEIGHT) if trained else OneDraw(3.0)
+        return PriorCentre(CENTRE_WEIGHT) if trained else OneDraw(_USUAL_NATS)
     if not isinstance(family, Finite) and (isinstance(family, OwnGuide) or not (trained or space.gaussian)):
         raise ValueError(
             "the KL of this posterior has no closed form, so it cannot be certified on its training problems; "
             "learn with the default deploy, then call ml.certify(problem, solver.posterior)"
         )
-    return ContinuousPosterior(3.0)
-
-
-def fit_posterior(
-    model: BoundModel, prior: Any, family: Family, optimizer: PyroOptim | None, budget: "PosteriorBudget"
-) -> svi.Fit:
-    """A trained prior needs only a short, gentle fit."""
-    trained, seconds, steps, effort = budget
-    if isinstance(prior, Discrete):
-        schedule = svi.Schedule("exact", 100, 0.5, 0.5)
-    elif family.is_reparameterised and model.suits_pathwise_gradients:
-        count, rate = (20, 0.01) if trained else (600, 0.03)
-        schedule = svi.Schedule("pathwise", math.ceil(count * effort), rate, rate / 50, seconds)
-    else:
-        count, rate, particles = (20, 0.15, 8) if trained else (100, 0.2, 16)
-        count = math.ceil(count * effort)
-        problems = min(max(model.evaluate.affordable(seconds, steps) // (count * particles), 1), _MOST_PROBLEMS)
-        schedule = svi.Schedule("score", count, rate, rate / 50, seconds, particles, problems)
-    model.warm_ups_left *= not trained
-    report = model.evaluate.training.progress
-    return svi.fit(model, prior, family, schedule, lambda done: report("Fitting the posterior", done), optimizer)
+    return ContinuousPosterior(_USUAL_NATS)
 
 
 class PosteriorBudget(NamedTuple):
-    """`steps` is about what one run takes."""
+    """Whether the prior was `trained`, the fit's modelled `seconds`, and the `steps` of a usual run."""
 
     trained: bool
     seconds: float
     steps: float
     effort: float
+
+
+def _schedule(model: BoundModel, prior: Any, family: Family, budget: PosteriorBudget) -> svi.Schedule:
+    if isinstance(prior, Discrete):
+        return _EXACT
+    if family.is_reparameterised and model.suits_pathwise_gradients:
+        steps, rate, _ = _PATHWISE_AFTER_TRAINING if budget.trained else _PATHWISE
+        return svi.Schedule("pathwise", math.ceil(steps * budget.effort), rate, rate / _RATE_FALL, budget.seconds)
+    steps, rate, particles = _SCORES_AFTER_TRAINING if budget.trained else _SCORES
+    steps, runs = math.ceil(steps * budget.effort), model.evaluate.affordable(budget.seconds, budget.steps)
+    problems = min(max(runs // (steps * particles), 1), _MOST_PROBLEMS)
+    return svi.Schedule("score", steps, rate, rate / _RATE_FALL, budget.seconds, particles, problems)
+
+
+def fit_posterior(
+    model: BoundModel, prior: Any, family: Family, optimizer: PyroOptim | None, budget: PosteriorBudget
+) -> svi.Fit:
+    """SVI on the certification problems, with the kind of gradient that suits the family and the size of α."""
+    if budget.trained:
+        model.warm_ups_left = 0
+    report = partial(model.evaluate.training.progress, "Fitting the posterior")
+    return svi.fit(model, prior, family, _schedule(model, prior, family, budget), report, optimizer)
 
 
 def deployment(deploy: Deploy, prior: Any, posterior: Drawn, seed: int, weight: float = 1.0) -> tuple[Deployment, Any]:
@@ -119,7 +145,7 @@ def draw_pays(model: BoundModel, centre: torch.Tensor, draw: torch.Tensor, price
     Both bounds hold together, so the choice may look at the certification problems.
     """
     rows = model.rows[: min(count, _MOST_COMPARED)]
-    values = model.evaluate(torch.stack([centre, draw]), rows)["values"]
+    values = model.evaluate(torch.stack([centre, draw]), rows).values
     gains = model.log_factor(values[1, :, None]) - model.log_factor(values[0, :, None])
     unseen = 1 - len(rows) / model.evaluate.problems.n
     return bool(gains.mean() - 2 * gains.std() * math.sqrt(unseen / len(rows)) > price)

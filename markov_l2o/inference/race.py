@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ..interface.algorithm import Algorithm, Examples
 from ..utils import trees
 from ..utils.progress import part_of
@@ -22,8 +24,8 @@ from .svi import load_optimizers
 
 Variation = Callable[[Algorithm, Examples], Sequence[Algorithm]]
 
-_SHARES = {"calibration": 0.25, "halving": 0.2, "pathwise": 0.25, "variants": 0.15, "polish": 0.15}
-"""Of the budget, and of the progress bar."""
+_CALIBRATION, _HALVING, _PATHWISE, _VARIANTS, _POLISH = 0.25, 0.2, 0.25, 0.15, 0.15
+"""The shares of the race's five parts in the budget, and in the progress bar."""
 
 _EXAMPLES, _MOST_EXAMPLES = 32, 1000
 """Solved problems for measuring a curvature, and for fitting a start."""
@@ -41,11 +43,12 @@ _FEW_STEPS = 9
 """Runs as short as this leave pathwise training too little to gain."""
 
 _PATHWISE_STEPS, _ROUND_STAGES, _POLISH_STAGES = 300, 2, 6
+"""The steps of the pathwise stage, and the score-function stages in a round of halving and in the last polish."""
 _WIDENING = 0.25
 """A further round starts from at least this share of the spread of the algorithm's own prior."""
 
 
-class Menu(NamedTuple):
+class SearchSpace(NamedTuple):
     """What enters the race. `first` runs as it stands, and the `candidates` are calibrated where its runs end.
 
     They come in the order of their promise, since a tight budget cuts the list short. Each of the `variations` gives
@@ -57,37 +60,41 @@ class Menu(NamedTuple):
     variations: Sequence[Variation] = ()
 
     @classmethod
-    def of(cls, algorithm: Algorithm) -> "Menu":
+    def of(cls, algorithm: Algorithm) -> "SearchSpace":
+        """One algorithm alone."""
         return cls(algorithm, lambda examples: [algorithm])
 
 
-class Result(NamedTuple):
-    """`advantage` is how many times better the `winner` is than the menu's `first`."""
+class RaceResult(NamedTuple):
+    """`advantage` is how many times better the `winner` is than `first`. `held` numbers the held-back problems."""
 
     first: Version
     winner: Version
     advantage: float
+    held: Tensor
 
 
 class Race:
-    def __init__(self, menu: Menu, stages: PriorStages, effort: float) -> None:
-        self.menu, self.stages, self.effort, self.training = menu, stages, effort, stages.training
+    """One race, in the budget of its `stages`. An `effort` above 1 adds rounds at the end."""
+
+    def __init__(self, search_space: SearchSpace, stages: PriorStages, effort: float) -> None:
+        self.search_space, self.stages, self.effort, self.training = search_space, stages, effort, stages.training
         self.problem = stages.problems.problem
         self._done = self._share = 0.0
         self._paths_pay = False
 
-    def run(self) -> Result:
+    def run(self) -> RaceResult:
         stages = self.stages
-        self._begin(_SHARES["calibration"])
-        first = stages.version(ParameterSpace(self.problem, self.menu.first))
-        field = self._calibrated(first)
-        leader = self._halved([version for version in (first, *field) if len(version.loc)] or field or [first])
-        leader = self._by_paths(leader, self._begin(_SHARES["pathwise"]), min(self.effort, 1))
+        self._begin(_CALIBRATION)
+        first = stages.version(ParameterSpace(self.problem, self.search_space.first))
+        entrants = self._calibrated(first)
+        leader = self._halved([version for version in (first, *entrants) if len(version.loc)] or entrants or [first])
+        leader = self._by_paths(leader, self._begin(_PATHWISE), min(self.effort, 1))
         leader = self._varied(leader)
-        seconds = self._begin(_SHARES["polish"])
+        seconds = self._begin(_POLISH)
         leader = stages.by_scores(leader, seconds, _POLISH_STAGES * min(self.effort, 1), self._report)
         leader = stages.better(first, self._further(leader))
-        return Result(first, leader, stages.ratio(first, leader))
+        return RaceResult(first, leader, stages.ratio(first, leader), stages.held)
 
     def _begin(self, share: float) -> float:
         """Move on to a part with this share of one unit of effort, and return its seconds."""
@@ -100,71 +107,82 @@ class Race:
 
     def _examples(self, version: Version, most: int) -> Examples:
         rows = self.stages.train[: min(most, self.stages.affordable(version, 0.05))]
-        results = self.stages.run(version, rows, keep=("x",))
+        results = self.stages.run(version, rows, keep_x=True)
         theta = trees.take(self.stages.problems.head(int(rows.max()) + 1), rows)
         if (answers := self.stages.answers) and answers.has_several_minima:
             found = examples_of(self.problem, theta, answers.x[rows], answers.limit[rows].isfinite())
             return replace(found, has_several_minima=True)
-        return examples_of(self.problem, theta, results["x"], ~results["failed"])
+        return examples_of(self.problem, theta, results.x, ~results.failed)
 
-    def _entered(self, spaces: Sequence[Callable[[], ParameterSpace]], leader: Version, heir: bool) -> list[Version]:
-        """As many versions as there is time to set up, while earlier ones are being compiled."""
-        field: list[Version] = []
+    def _entered(
+        self, spaces: Sequence[Callable[[], ParameterSpace]], leader: Version, inherits: bool
+    ) -> list[Version]:
+        """As many versions as there is time to set up, while earlier ones are being compiled.
+
+        One that `inherits` starts from what the leader has learned.
+        """
+        entrants: list[Version] = []
         deadline = (self._done + self._share) * self.stages.seconds
         for make in spaces:
-            if (field or heir) and self.training.spent + self.training.setting_up(leader.evaluate.kernel) > deadline:
+            if (entrants or inherits) and self.training.spent + self.training.setting_up(
+                leader.evaluate.kernel
+            ) > deadline:
                 break
             if (space := make()).algorithm is not leader.space.algorithm or space.calibrated:
-                version = self.stages.version(space, leader if heir else None)
-                if heir and self.stages.objective.counts_seconds and self._cannot_win(version, leader):
+                version = self.stages.version(space, leader if inherits else None)
+                if inherits and self.stages.objective.counts_seconds and self._cannot_win(version, leader):
                     continue
                 version.evaluate.kernel.build_ahead()
-                field.append(version)
-        return field
+                entrants.append(version)
+        return entrants
 
     def _cannot_win(self, version: Version, leader: Version) -> bool:
         """Whether it would be slower even with a tenth of the steps, where the leader solves all problems."""
         seconds = version.evaluate.run_time.of(max(leader.steps / 10, 1))
-        return seconds > leader.evaluate.run_time.of(leader.steps) and not leader.held["failed"].any()
+        return seconds > leader.evaluate.run_time.of(leader.steps) and not leader.held.failed.any()
 
     def _space(self, algorithm: Algorithm, examples: Examples) -> ParameterSpace:
         return ParameterSpace(self.problem, algorithm, calibrate(self.problem, algorithm, examples, self.training))
 
-    def _ranked(self, field: Sequence[Version]) -> list[Version]:
+    def _ranked(self, entrants: Sequence[Version]) -> list[Version]:
         def order(first: Version, second: Version) -> int:
             return -1 if self.stages.ratio(first, second) < 1 else 1
 
-        return sorted(field, key=functools.cmp_to_key(order))
+        return sorted(entrants, key=functools.cmp_to_key(order))
 
     def _calibrated(self, first: Version) -> list[Version]:
-        best, field = first, []
+        """The candidates, measured where the runs of the best version so far have ended."""
+        best, entrants = first, []
         for attempt in range(1 + _RECALIBRATIONS):
             examples = self._examples(best, _EXAMPLES)
-            spaces = [functools.partial(self._space, each, examples) for each in self.menu.candidates(examples)]
-            field += self._entered(spaces, first, heir=False)
+            spaces = [functools.partial(self._space, each, examples) for each in self.search_space.candidates(examples)]
+            entrants += self._entered(spaces, first, inherits=False)
             load_optimizers()
             self._report((attempt + 2) / (_RECALIBRATIONS + 2))
-            earlier, best = best, self.stages.judged(self._ranked([best, *field])[0])
-            if (
-                best is earlier
-                or max(examples.solved.double().mean(), 1 - best.held["failed"].double().mean()) > _WELL_SOLVED
-            ):
+            earlier, best = best, self.stages.judged(self._ranked([best, *entrants])[0])
+            solved = max(examples.solved.double().mean(), 1 - best.held.failed.double().mean())
+            if best is earlier or solved > _WELL_SOLVED:
                 break
-        return field
+        return entrants
 
-    def _halved(self, field: list[Version]) -> Version:
-        seconds, rounds = self._begin(_SHARES["halving"]), max(math.ceil(math.log2(len(field))), 1)
+    def _halved(self, entrants: list[Version]) -> Version:
+        """The winner of successive halving."""
+        seconds, rounds = self._begin(_HALVING), max(math.ceil(math.log2(len(entrants))), 1)
         for number in range(rounds):
-            field, hope = self._ranked(field), _HOPELESS[number > 0]
-            field = [
-                v for v in field[: 2 ** (rounds - number)] if v is field[0] or self.stages.ratio(v, field[0]) < hope
+            entrants, hope = self._ranked(entrants), _HOPELESS[number > 0]
+            entrants = [
+                v
+                for v in entrants[: 2 ** (rounds - number)]
+                if v is entrants[0] or self.stages.ratio(v, entrants[0]) < hope
             ]
-            if number and len(field) == 1:
+            if number and len(entrants) == 1:
                 break
-            for place, version in enumerate(field):
-                report = part_of(part_of(self._report, number, rounds), place, len(field))
-                field[place] = self.stages.by_scores(version, seconds / rounds / len(field), _ROUND_STAGES, report)
-        return self._ranked(field)[0]
+            for place, version in enumerate(entrants):
+                report = part_of(part_of(self._report, number, rounds), place, len(entrants))
+                entrants[place] = self.stages.by_scores(
+                    version, seconds / rounds / len(entrants), _ROUND_STAGES, report
+                )
+        return self._ranked(entrants)[0]
 
     def _by_paths(self, leader: Version, seconds: float, effort: float) -> Version:
         """If some sites are too large for score functions, and there is something left to gain."""
@@ -177,18 +195,18 @@ class Race:
 
     def _varied(self, leader: Version) -> Version:
         """Each variation is followed for as long as it wins."""
-        self._begin(_SHARES["variants"])
+        self._begin(_VARIANTS)
         tried = [leader.space.algorithm]
-        examples = self._examples(leader, _MOST_EXAMPLES if self.menu.variations else 1)
-        for number, variation in enumerate(self.menu.variations):
+        examples = self._examples(leader, _MOST_EXAMPLES if self.search_space.variations else 1)
+        for number, variation in enumerate(self.search_space.variations):
             while fresh := [each for each in variation(leader.space.algorithm, examples) if each not in tried]:
                 tried += fresh
                 spaces = [functools.partial(self._inherited, leader, each, examples) for each in fresh]
-                rivals = self._entered(spaces, leader, heir=True)
+                rivals = self._entered(spaces, leader, inherits=True)
                 if not rivals or self.stages.better(leader, rival := self._ranked(rivals)[0], _MARGIN) is leader:
                     break
                 leader = rival
-            self._report((number + 1) / len(self.menu.variations))
+            self._report((number + 1) / len(self.search_space.variations))
         return leader
 
     def _inherited(self, leader: Version, algorithm: Algorithm, examples: Examples) -> ParameterSpace:
@@ -208,7 +226,7 @@ class Race:
             self._begin(share)
             whole = replace(leader.space, frozen={})
             wide = self.stages.version(whole, leader, size=min(int(more * MOST_FOR_SCORES), 2 * MOST_FOR_SCORES))
-            wide.scale = wide.scale.clamp(*(share * wide.space.moments[1] for share in (_WIDENING, 2 * _WIDENING)))
+            wide.scale = wide.scale.clamp(*(part * wide.space.moments[1] for part in (_WIDENING, 2 * _WIDENING)))
             trained = self.stages.by_scores(wide, share * unit, 6 * _POLISH_STAGES * share, self._report)
             leader, effort = self.stages.better(leader, trained), effort + more
         return leader

@@ -15,6 +15,7 @@ _GRAIN = 5
 """Slowness is a power of this number, so that a busy machine seldom changes it."""
 
 _TRIES = 3
+"""The least of so many times counts, since a single one may have been interrupted."""
 
 
 class Slowness(NamedTuple):
@@ -43,7 +44,8 @@ def _factor(work: Callable[[], object], allowed: float) -> float:
     return float(_GRAIN ** round(math.log(least / allowed, _GRAIN)))
 
 
-def measure(kernel: Kernel, theta: Sampler | None) -> Slowness:
+def timed(kernel: Kernel, theta: Sampler | None) -> Slowness:
+    """Time a few steps and draws, unless they are captured and so have a model."""
     batch = Batch(trees.stack(kernel.problem.examples[:1]), 1, horizon=3)
     return Slowness(
         1.0 if kernel.graphs else _factor(lambda: rollout(kernel, batch), 4 * UNCAPTURED_STEP),

@@ -24,6 +24,7 @@ _SPREAD_RATE = 0.25
 """With normalised gradients, a guide's spread is learned at this share of the rate, or it would collapse."""
 
 _SHORTER_THAN_ANY_GRADIENT = 0.01
+"""Clipping to this norm gives all gradients one length, and Adam does not care which."""
 
 
 class Schedule(NamedTuple):
@@ -86,8 +87,8 @@ def fit(
             pyro.sample(f"{ALPHA}latent", posterior)
 
     def rate(name: str) -> float:
-        """While runs only come close, a wider guide always finds closer ones. So its spread waits."""
-        share = (0 if model.is_warming_up else spread_rate) if "scale" in name or "factor" in name else 1
+        """While no run succeeds, widening the guide always looks like progress. So its spread is then held fixed."""
+        share = (0 if model.is_warming_up else spread_rate) if family.sets_spread(name) else 1
         return share * schedule.rate * (schedule.last_rate / schedule.rate) ** (done**2)
 
     if schedule.gradient == "exact":  # Its gradient is the natural one, which a plain step follows.

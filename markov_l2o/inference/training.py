@@ -18,7 +18,9 @@ CORES = 2
 """Budgets assume a small laptop. More cores make learning quicker, and leave its result the same."""
 
 _SECONDS_PER_OPERATION_BUILT = 6e-4
+"""To capture and compile one operation of a step."""
 _STEPS_IN_A_DRY_RUN = 30
+"""What the checks of a new kernel come to. It matters only where a step is slow."""
 
 
 @dataclass
