@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from .engine.kernel import SlowPathWarning
     from .inference.elbo import ELBO
     from .inference.posterior import Deploy
-    from .interface.algorithm import Algorithm, Examples, Fixed, module_prior
+    from .interface.algorithm import Algorithm, Fixed, module_prior
+    from .interface.examples import Examples
     from .interface.least_squares import least_squares
     from .interface.oracle import Oracle
     from .interface.problem import Problem
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "": "algorithms bounds claims constraints guides objectives penalties plot problems stop",
-    ".interface.algorithm": "Algorithm Examples Fixed module_prior",
+    ".interface.algorithm": "Algorithm Fixed module_prior",
+    ".interface.examples": "Examples",
     ".api.certify": "certify",
     ".api.learn": "learn",
     ".api.sample": "sample",

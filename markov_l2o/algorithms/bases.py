@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import ClassVar
 
 import numpy as np
 import scipy.fft
@@ -10,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..interface.algorithm import Alpha, Examples
+from ..interface.algorithm import Alpha
+from ..interface.examples import MOST_FOR_CURVATURE, Examples
 from ..interface.problem import Problem
 from ..utils.errors import MistakeError
 from .scales import coordinate_scales
@@ -18,12 +20,18 @@ from .scales import coordinate_scales
 DENSE_LIMIT = 2000
 """The largest dimension for a dense preconditioner. Its memory grows as d², and the time to fit it as d³."""
 
-_MOST_EXAMPLES = 32
 _MOST_PROBE_NUMBERS = 2**22
 """Measuring a curvature holds about ten arrays of this size."""
+_MOST_EXAMPLE_NUMBERS = 2**17
+"""Large problems average over their own many coordinates, and so need fewer examples."""
+_PROBES = 4, 4, 4, 16
+"""Random directions in each round of balancing. The early rounds need only be rough."""
+_LEAST_CURVATURE, _FLAT = 1e4, 1e-8
+"""Relative to the greatest curvature: the least that is kept, in units of rounding, and what counts as none."""
 
 
 def require_dense(problem: Problem) -> None:
+    """Raise if the problem is too large for a d × d matrix."""
     if (d := problem.dimension) > DENSE_LIMIT:
         raise MistakeError(
             f"a dense {d:,} × {d:,} matrix ({8e-9 * d * d:,.2f} GB each) is above the limit of {DENSE_LIMIT:,} "
@@ -40,7 +48,11 @@ class Basis(ABC):
 
     scaled: bool = False
 
+    tensors: ClassVar[tuple[str, ...]] = ()
+    """The entries of α that `rotated` and `unrotated` read."""
+
     def fits(self, problem: Problem) -> bool:
+        """Whether x has a shape and a size that this basis can take."""
         return True
 
     @abstractmethod
@@ -61,9 +73,11 @@ class Basis(ABC):
         return move * alpha["scale"] if "scale" in alpha else move
 
     def uncalibrated(self, problem: Problem) -> Alpha:
+        """The basis's entries of α before any problem has been seen."""
         return {"curvature": torch.ones(problem.dimension), "calibrated": torch.tensor(False)}
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
+        """The same entries, measured on prior problems."""
         if not self.scaled:
             return self._curvature(problem, examples)
         scale = coordinate_scales(problem, examples)
@@ -73,33 +87,20 @@ class Basis(ABC):
 
     def _curvature(self, problem: Problem, examples: Examples) -> Alpha:
         """The scaling that gives each row of the Hessian the same length (Ruiz, 2001), estimated from random signs."""
-        count = min(len(examples.end), _MOST_EXAMPLES, max(4, 2**17 // problem.dimension))
+        count = min(len(examples.end), MOST_FOR_CURVATURE, max(4, _MOST_EXAMPLE_NUMBERS // problem.dimension))
         curvature = examples.end.new_ones(problem.dimension)
-        for probes in (4, 4, 4, 16):
+        for probes in _PROBES:
             probes = min(probes, max(4, _MOST_PROBE_NUMBERS // (count * problem.dimension)))
             signs = torch.randint(2, (count, probes, problem.dimension)) * 2 - 1
             directions = self.unrotated({}, problem, signs * curvature.rsqrt())
             size = directions.square().mean().sqrt()
-            responses = size * self.rotated({}, problem, _responses(examples, directions / size))
+            responses = size * self.rotated({}, problem, examples.hessian_products(directions / size))
             curvature = _entries(responses.square().mean(1).sqrt().mean(0) * curvature.sqrt())["curvature"]
         return _entries(curvature)
 
 
-def _responses(examples: Examples, directions: Tensor) -> Tensor:
-    """Hessian times directions near each problem's solution, from differences of gradients, on a common scale."""
-    start, end = examples.start[: len(directions), None], examples.end[: len(directions), None]
-    size = (end - start).square().mean().sqrt() + 1e-3 * end.square().mean().sqrt()
-    h = torch.finfo(end.dtype).eps ** (1 / 4) * (size if size > 0 else 1.0)
-    responses = (examples.gradients(end + h * directions) - examples.gradients(end)) / h
-    norms = responses.flatten(1).norm(dim=1)
-    usable = norms.isfinite() & (norms > 0)
-    if not usable.any():
-        return directions
-    return responses[usable] * (norms[usable].median() / norms[usable])[:, None, None]
-
-
 def _entries(curvature: Tensor) -> Alpha:
-    floor = 1e4 * torch.finfo(curvature.dtype).eps * curvature.max()
+    floor = _LEAST_CURVATURE * torch.finfo(curvature.dtype).eps * curvature.max()
     return {"curvature": curvature.clamp_min(floor), "calibrated": torch.tensor(True)}
 
 
@@ -148,6 +149,8 @@ class Dense(Basis):
     It suits coupled coordinates, at d² operations a product, up to 2,000 dimensions.
     """
 
+    tensors = ("basis",)
+
     def fits(self, problem: Problem) -> bool:
         return problem.dimension <= DENSE_LIMIT
 
@@ -162,7 +165,7 @@ class Dense(Basis):
         return super().uncalibrated(problem) | {"basis": torch.eye(problem.dimension)}
 
     def _curvature(self, problem: Problem, examples: Examples) -> Alpha:
-        values, vectors = _spectrum(problem, examples)
+        values, vectors = examples.spectrum
         return _entries(values) | {"basis": vectors.contiguous()}
 
 
@@ -175,6 +178,8 @@ class LowRank(Basis):
     """
 
     rank: int = 16
+
+    tensors = ("reflectors", "reflected")
 
     def fits(self, problem: Problem) -> bool:
         return self.rank < problem.dimension <= DENSE_LIMIT
@@ -191,7 +196,7 @@ class LowRank(Basis):
         return super().uncalibrated(problem) | {"reflectors": torch.zeros(shape), "reflected": torch.zeros(shape)}
 
     def _curvature(self, problem: Problem, examples: Examples) -> Alpha:
-        values, vectors = _spectrum(problem, examples)
+        values, vectors = examples.spectrum
         packed, lengths = torch.geqrf(vectors[:, values.argsort(descending=True)[: self.rank]])
         v = packed.tril(-1) + torch.eye(*packed.shape, dtype=packed.dtype)
         overlaps = torch.eye(len(lengths), dtype=v.dtype) + lengths[:, None] * (v.T @ v).triu(1)
@@ -200,18 +205,9 @@ class LowRank(Basis):
         return _entries(values @ self.rotated(factors, problem, vectors.T).square()) | factors
 
 
-def _spectrum(problem: Problem, examples: Examples) -> tuple[Tensor, Tensor]:
-    """The absolute eigenvalues and the eigenvectors of the mean Hessian."""
-    d = problem.dimension
-    count = min(len(examples.end), _MOST_EXAMPLES, max(2, 2**23 // d**2))
-    hessian = _responses(examples, torch.eye(d, dtype=problem.dtype).expand(count, d, d)).mean(0)
-    values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2)
-    return values.abs(), vectors
-
-
 def without_flat_directions(entries: Alpha) -> Alpha:
     """A calibration less the directions of a dense basis that have no curvature, and so need no products."""
     if "basis" not in entries:
         return entries
-    curved = entries["curvature"] > 1e-8 * entries["curvature"].max()
+    curved = entries["curvature"] > _FLAT * entries["curvature"].max()
     return entries | {"curvature": entries["curvature"][curved], "basis": entries["basis"][:, curved]}

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from ..inference.race import SearchSpace
-from ..interface.algorithm import Algorithm, Examples
+from ..interface.algorithm import Algorithm
+from ..interface.examples import Examples
 from ..interface.oracle import Oracle
 from ..interface.problem import Problem
 from ..utils.isolation import seeded
@@ -18,7 +19,8 @@ from .classical.first_order import FISTA, ISTA, GradientDescent, HeavyBall, Nest
 from .classical.levenberg_marquardt import LevenbergMarquardt
 from .classical.second_order import LBFGS, ConjugateGradients, DouglasRachford
 from .classical.stochastic import SGD, Adam, PolyakSGD
-from .learned.active_set import ActiveSet, reduction
+from .learned.active_set import ActiveSet
+from .learned.elimination import reduction
 from .learned.interior_point import InteriorPoint
 from .learned.levenberg_marquardt import LearnedLevenbergMarquardt
 from .learned.message_passing import MessagePassing
@@ -30,6 +32,7 @@ from .learned.quasi_newton import QuasiNewton
 from .learned.splitting import ProximalNewton, ProximalSplitting
 from .learned.start import LearnedStart, regression
 from .scales import coordinate_scales
+from .secants import LARGE_DIMENSION
 
 CLASSICAL: dict[str, Callable[[], Algorithm]] = {
     "gradient-descent": GradientDescent,
@@ -63,7 +66,10 @@ LEARNED: dict[str, Callable[[], Algorithm]] = {
 
 _MEMORIES, _SWEEPS = (4, 8, 16, 64), (1, 2, 3, 4, 8, 12, 20, 32)
 _SIZES = 8, 16, 24, 32, 48, 64, 96, 128, 192, 256
+"""The ladders that variants climb: pairs of secants, sweeps in a step, and rows of an active set. Neighbours differ
+enough in time for the race to tell them apart."""
 _GUESSES = 16, 128, 1024
+"""How many typical solutions a learned start may try, where there are several minima."""
 
 _NEWTON_LIMIT, _DENSE_FIRST = 256, 64
 """Dimensions up to which a run may keep its own matrix, and up to which a dense basis costs next to nothing."""
@@ -71,17 +77,14 @@ _NEWTON_LIMIT, _DENSE_FIRST = 256, 64
 _LOW_RANK_FROM = 128
 """Above this dimension, a product with the low-rank basis costs under a quarter of one with the dense basis."""
 
-_UNEVEN = {"smooth": 1e3, "with a penalty": 4.0}
+_UNEVEN, _UNEVEN_WITH_PENALTY = 1e3, 4.0
 """Ratios of scales from which scaled candidates enter the race. A smooth algorithm can precondition milder ones, but
 splitting takes one step size for all coordinates."""
 
 
 def _is_small_fit(problem: Problem) -> bool:
-    return (
-        levenberg_marquardt.suits(problem)
-        and problem.rows is None
-        and (problem.dimension <= _NEWTON_LIMIT or problem.rule.is_unit_free)
-    )
+    is_small = problem.dimension <= _NEWTON_LIMIT or problem.rule.is_unit_free  # That rule needs JᵀJ in any case.
+    return levenberg_marquardt.suits(problem) and problem.rows is None and is_small
 
 
 def classical_algorithm(problem: Problem) -> Algorithm:
@@ -106,10 +109,11 @@ def default_algorithm(problem: Problem, basis: Basis | None = None) -> Algorithm
         return ProximalSplitting(basis, sweeps=2 if isinstance(basis, Diagonal) else 12)
     if problem.rows is not None:
         return AveragedPolyak(basis)
-    return QuasiNewton(basis, memory=8 if problem.dimension <= 1024 else 4)
+    return QuasiNewton(basis, memory=8 if problem.dimension <= LARGE_DIMENSION else 4)
 
 
 def _candidates(problem: Problem, examples: Examples) -> list[Algorithm]:
+    """The algorithms that enter the race, the most promising first."""
     if problem.constraints is not None:
         with seeded(0):
             return [ActiveSet(), InteriorPoint()] if reduction(problem, examples) else [InteriorPoint()]
@@ -117,10 +121,10 @@ def _candidates(problem: Problem, examples: Examples) -> list[Algorithm]:
         return [LearnedLevenbergMarquardt()]
     with seeded(0):
         scales = coordinate_scales(problem, examples)
-    is_uneven = scales.max() / scales.min() > _UNEVEN["smooth" if problem.penalty is None else "with a penalty"]
+    is_uneven = scales.max() / scales.min() > (_UNEVEN if problem.penalty is None else _UNEVEN_WITH_PENALTY)
     kinds: list[type[Basis]] = [Dense, Diagonal] if problem.dimension <= _DENSE_FIRST else [Diagonal, Dense]
     kinds += [LowRank] * (problem.dimension > _LOW_RANK_FROM)
-    bases: list[Basis] = [kind(scaled) for scaled in (True, False)[not is_uneven :] for kind in kinds]
+    bases: list[Basis] = [kind(scaled) for scaled in ([True, False] if is_uneven else [False]) for kind in kinds]
     is_picture = Cosine().fits(problem) and len(problem.shapes) > 1
     bases += [Cosine()] if is_picture or not Dense().fits(problem) else []  # On a signal, it costs as much as Dense.
     found = [default_algorithm(problem, basis) for basis in bases if basis.fits(problem)]
@@ -165,7 +169,7 @@ def _takes_batches(problem: Problem) -> bool:
 
 
 def default_search_space(problem: Problem) -> SearchSpace:
-    """The classical algorithm, and the learned one in each basis that fits."""
+    """The classical algorithm, the learned one in each basis that fits, and the variants that challenge the winner."""
     variations = [
         partial(_with_own_matrix, problem),
         partial(_with_start, problem),

@@ -10,6 +10,7 @@ from ..interface.problem import Problem
 from ..utils.errors import MistakeError
 
 _MOST_GROUPS = 8
+"""Scales for the tensors of a start. So few stay within reach of score-function gradients."""
 
 
 def normal(name: str, centre: Tensor | float, spread: float, *shape: int) -> Tensor:
@@ -26,6 +27,7 @@ def spread_out(*shape: int) -> Tensor:
 
 
 def require_smooth(algorithm: Algorithm, problem: Problem) -> None:
+    """Raise if the problem has a penalty."""
     if problem.penalty is not None:
         raise MistakeError(f"{algorithm.label()} cannot handle a penalty; use FISTA, or let ml.learn choose")
 

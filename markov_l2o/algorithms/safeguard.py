@@ -10,8 +10,10 @@ from ..interface.algorithm import Algorithm, Alpha, Wrapper, as_algorithm
 from ..interface.oracle import Oracle, slack
 from ..utils import trees
 from .secants import dot
+from .trials import ARMIJO
 
 _RANGE = 1e12
+"""The fallback's step size stays within this factor of its first, since the proof of convergence needs it bounded."""
 
 
 class SafeguardState(NamedTuple):
@@ -92,13 +94,13 @@ def _finite(oracle: Oracle, x: Tensor) -> Tensor:
 
 
 def _proximal_gradient(oracle: Oracle, state: SafeguardState) -> tuple[Tensor, Tensor, Tensor]:
+    """One trial of the fallback: the new point, the next step size and the first."""
     x, gradient = state.best, oracle.gradient(state.best)
     guess = ((1 + x.norm()) / gradient.norm()).nan_to_num(1, 1, 1)
     rate, first = torch.where(state.rate > 0, state.rate, guess), torch.where(state.rate > 0, state.first_rate, guess)
     trial = oracle.prox(x - rate * gradient, rate)
     s, y, before = trial - x, oracle.gradient(trial) - gradient, oracle.objective(x)
-    accepted = _finite(oracle, trial) & (
-        oracle.objective(trial) <= before - 1e-4 * dot(s, s) / rate + slack(before) / 2
-    )
+    accepted = _finite(oracle, trial)
+    accepted = accepted & (oracle.objective(trial) <= before - ARMIJO * dot(s, s) / rate + slack(before) / 2)
     secant = torch.where(dot(s, y) > 0, dot(s, y) / dot(y, y), 4 * rate).clamp(first / _RANGE, first * _RANGE)
     return oracle.choose(accepted, trial, x), torch.where(accepted, secant, rate / 4), first

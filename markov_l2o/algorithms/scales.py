@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..interface.algorithm import Examples
+from ..interface.examples import Examples
 from ..interface.problem import Problem
 
 _SWEEPS, _PROBES, _MOST_EXAMPLES, _MOST_NUMBERS = 6, 4, 16, 2**17
+"""Rounds of balancing, directions in each, and limits on the examples and their numbers. Scales need only be right to a
+factor of about two, so these are small."""
 
 
 def _positive(values: Tensor) -> Tensor:

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+LARGE_DIMENSION = 1024
+"""Above it, a long memory no longer fits the cache, and costs more time than its steps save."""
+
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """Along the last axis. In a batch, this is faster than `@`."""

@@ -8,6 +8,11 @@ from torch import Tensor
 from ..interface.oracle import Oracle, slack
 from .secants import dot
 
+ARMIJO = 1e-4
+"""The share of the decrease that the slope promises which a step must achieve. It is the textbooks' value."""
+_BACKTRACKING = 0.1, 0.5
+"""The limits of the factor after a rejection, also the textbooks'."""
+
 
 class Trial(NamedTuple):
     """A step s along which the loss had the initial `slope`, changed by `change`, and its gradient changed by y."""
@@ -29,12 +34,12 @@ class Trial(NamedTuple):
     @property
     def descends(self) -> Tensor:
         """Armijo's condition."""
-        return self.finite & (self.change <= 1e-4 * self.slope)
+        return self.finite & (self.change <= ARMIJO * self.slope)
 
     @property
     def shrink(self) -> Tensor:
         """The factor for the next try after a rejection, from a parabola through what is known."""
-        return (self.slope / (2 * (self.slope - self.change))).detach().nan_to_num(0, 0, 0).clamp(0.1, 0.5)
+        return (self.slope / (2 * (self.slope - self.change))).detach().nan_to_num(0, 0, 0).clamp(*_BACKTRACKING)
 
 
 def keep_better(oracle: Oracle, trial: Tensor, x: Tensor, finite: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

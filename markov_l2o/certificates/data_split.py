@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from ..engine.memory import require_memory
 from ..interface import instances
-from ..interface.algorithm import Seen
 from ..interface.problem import Problem
+from ..interface.seen import Seen
 from ..process.blocks import Problems
 from ..utils import trees
 from ..utils.errors import whole_number

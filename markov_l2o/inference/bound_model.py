@@ -15,7 +15,8 @@ from pyro import poutine
 from torch import Tensor
 
 from ..engine.kernel import Kernel
-from ..interface.algorithm import Algorithm, Alpha, Examples, Wrapper
+from ..interface.algorithm import Algorithm, Alpha, Wrapper
+from ..interface.examples import Examples
 from ..interface.problem import Problem
 from ..interface.seen import Seen
 from ..process.model import ALPHA, Model

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..engine.capture import Uncapturable, capture
-from ..interface.algorithm import Algorithm, Alpha, Examples
+from ..interface.algorithm import Algorithm, Alpha
+from ..interface.examples import Examples
 from ..interface.instances import Theta
 from ..interface.oracle import Oracle
 from ..interface.problem import Problem

@@ -10,8 +10,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..interface.algorithm import Algorithm, Alpha, Examples, Seen, Wrapper
+from ..interface.algorithm import Algorithm, Alpha, Wrapper
+from ..interface.examples import Examples
 from ..interface.problem import Problem
+from ..interface.seen import Seen
 from .parameter_space import ParameterSpace
 
 

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..interface.algorithm import Algorithm, Examples
+from ..interface.algorithm import Algorithm
+from ..interface.examples import Examples
 from ..utils import trees
 from ..utils.progress import part_of
 from .bound_model import MOST_FOR_SCORES

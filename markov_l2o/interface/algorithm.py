@@ -1,7 +1,6 @@
 """The interface that every algorithm, classical or learned, is written on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,30 +9,12 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from .instances import Theta
+from .examples import Examples
 from .oracle import Oracle
 from .problem import Problem
 from .seen import Seen, reached_from
 
 Alpha = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Prior problems, as `Algorithm.calibrate` sees them.
-
-    `start` and `end` have one row for each problem: its x_0, and where the algorithm as it stands stopped.
-    `gradients(points)` maps points of shape (problems, k, d) to the gradients there, for the first so many problems.
-    `theta` holds the problems, and `solved` tells whose runs met the stopping rule. If the class `has_several_minima`,
-    `end` is the best point that a search from many starts found.
-    """
-
-    start: Tensor
-    end: Tensor
-    gradients: Callable[[Tensor], Tensor]
-    theta: Theta = field(default_factory=dict)
-    solved: Tensor = field(default_factory=lambda: torch.tensor(True))
-    has_several_minima: bool = False
 
 
 class Algorithm(ABC):

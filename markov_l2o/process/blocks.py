@@ -19,9 +19,9 @@ from ..engine.memory import require_memory
 from ..engine.rollout import Batch
 from ..engine.sampler import Sampler, theta_sampler
 from ..interface import instances
-from ..interface.algorithm import Seen
 from ..interface.instances import Theta
 from ..interface.problem import Problem
+from ..interface.seen import Seen
 from ..utils import trees
 from ..utils.isolation import LOCK, derive, plain_torch
 from .runs import Runs, join, run

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import algorithms
-from ..interface.algorithm import Algorithm, Fixed, Seen
+from ..interface.algorithm import Algorithm, Fixed
+from ..interface.seen import Seen
 from .recording import Recorded
 
 _CLASSES: dict[str, type] = {name: getattr(algorithms, name) for name in algorithms.__all__} | {

@@ -12,21 +12,26 @@ from torch import Tensor
 from ...interface.algorithm import Algorithm, Alpha
 from ...interface.oracle import Oracle
 
+_POWER_ITERATIONS, _MARGIN = 19, 1.1
+"""L is estimated by power iteration on differences of gradients. That approaches it from below, hence the margin."""
+
 
 def initial_rate(rate: float | None, oracle: Oracle, x: Tensor) -> Tensor:
+    """The given `rate`, or else 1/L."""
     if rate is not None:
         return x.new_full((), rate)
     if oracle.smoothness is not None:
         return x.new_ones(()) / oracle.smoothness
-    # Power iteration on differences of gradients. It approaches L from below, hence the margin.
     gradient, h = oracle.gradient(x), torch.finfo(x.dtype).eps ** (1 / 3) * (1 + x.norm())
     direction = torch.arange(1, len(x) + 1, dtype=x.dtype, device=x.device).square().sin()
-    for _ in range(19):
+    for _ in range(_POWER_ITERATIONS):
         direction = (oracle.gradient(x + h * direction / direction.norm()) - gradient) / h
-    return 1 / (1.1 * direction.norm())
+    return 1 / (_MARGIN * direction.norm())
 
 
 class Descent(NamedTuple):
+    """The state of gradient descent."""
+
     x: Tensor
     rate: Tensor
 
@@ -52,6 +57,8 @@ class ISTA(GradientDescent):
 
 
 class Momentum(NamedTuple):
+    """The state of the heavy ball, with the `previous` x."""
+
     x: Tensor
     previous: Tensor
     rate: Tensor
@@ -76,6 +83,8 @@ class HeavyBall(Algorithm):
 
 
 class Extrapolated(NamedTuple):
+    """The state of Nesterov's method, which takes its next gradient at y."""
+
     x: Tensor
     y: Tensor
     t: Tensor

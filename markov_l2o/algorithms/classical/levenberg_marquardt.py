@@ -23,14 +23,23 @@ _PATIENCE, _RESTART_DAMPING = 450, 1e-6
 """Steps after which a run is taken to have lost its way in a curved valley."""
 
 _LEAST_DAMPING, _MOST_DAMPING = 1e-15, 1e30
+"""Limits on λ: below the first it is lost in rounding, and the second keeps it finite."""
+_LEAST_GAIN = 1e-4
+"""A step is taken if the loss falls by this share of what was predicted, as in MINPACK."""
+_SHRINK, _CAREFUL_SHRINK, _MOST_GROWTH = 0.1, 1 / 3, 64
+"""The least factor on λ after a good step; Nielsen's own, for a run that has begun again; and the greatest factor."""
 
 
 def suits(problem: Problem) -> bool:
+    """Whether the loss is a sum of squares, with no penalty other than bounds."""
     return problem.squares is not None and (problem.penalty is None or isinstance(problem.penalty, Box))
 
 
 class Damped(NamedTuple):
-    """`scale` is the diagonal of D, and `growth` the factor on the `damping` λ after the next rejection."""
+    """`scale` is the diagonal of D, and `growth` the factor on the `damping` λ after the next rejection.
+
+    `refusals` counts the steps onto a plateau that were refused, and `origin` is where the run would begin again.
+    """
 
     x: Tensor
     damping: Tensor
@@ -64,7 +73,8 @@ class LevenbergMarquardt(Algorithm):
     damping: float = 1e-3
 
     def settings(self, alpha: Alpha) -> Settings:
-        return Settings(self.damping, 0.1, 1.0, 0.0)
+        """What the learned variant replaces."""
+        return Settings(self.damping, _SHRINK, 1.0, 0.0)
 
     def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Damped:
         if not suits(oracle.problem):
@@ -91,14 +101,14 @@ class LevenbergMarquardt(Algorithm):
         noise = SLACK * torch.finfo(x.dtype).eps * (loss + (loss * terms).sqrt() / 4)
         gain = torch.where((actual - predicted).abs() <= noise, 1.0, actual / predicted.abs())
         evaporates = (new_lengths < _EVAPORATION * lengths).any() & (state.refusals < _MOST_REFUSALS) & (gain > 0)
-        accepted = (gain > 1e-4) & (actual >= -noise) & (new_lengths.sum() < torch.inf) & ~evaporates
+        accepted = (gain > _LEAST_GAIN) & (actual >= -noise) & (new_lengths.sum() < torch.inf) & ~evaporates
 
-        shrink = torch.where(state.age > _PATIENCE, 1 / 3, settings.shrink + torch.zeros_like(gain))
+        shrink = torch.where(state.age > _PATIENCE, _CAREFUL_SHRINK, settings.shrink + torch.zeros_like(gain))
         factor = torch.where(accepted, (1 - (2 * gain - 1) ** 3).clamp_min(shrink), state.growth)
         return Damped(
             oracle.choose(accepted | restarts, trial, x),
             torch.where(restarts, _RESTART_DAMPING, state.damping * factor).clamp(_LEAST_DAMPING, _MOST_DAMPING),
-            torch.where(accepted | restarts, 2.0, (2 * state.growth).clamp_max(64)),
+            torch.where(accepted | restarts, 2.0, (2 * state.growth).clamp_max(_MOST_GROWTH)),
             scale,
             (state.refusals + evaporates) * ~restarts,
             state.origin,

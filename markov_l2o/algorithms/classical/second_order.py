@@ -14,8 +14,15 @@ from ..secants import Secants, dot
 from ..sweeps import dense_damping, douglas_rachford
 from ..trials import Trial
 
+_LEAST_COSINE, _GROWTH = 1e-10, 4.0
+"""L-BFGS does not use a secant whose s and y are orthogonal to rounding. If that step descended, the next is longer."""
+_PROBE = 8
+"""Conjugate gradients take a difference over so many step lengths. On a quadratic, a long one rounds less."""
+
 
 class Search(NamedTuple):
+    """The state of L-BFGS. `scale` is its initial matrix, and `noise` the rounding in the first loss."""
+
     x: Tensor
     secants: Secants
     scale: Tensor
@@ -45,18 +52,20 @@ class LBFGS(Algorithm):
         trial = Trial.of(
             gradient, s, oracle.gradient(point) - gradient, oracle.loss(point) - oracle.loss(x), state.noise
         )
-        curved = trial.descends & (trial.sy > 1e-10 * s.norm() * trial.y.norm())
+        curved = trial.descends & (trial.sy > _LEAST_COSINE * s.norm() * trial.y.norm())
         pushed = state.secants.pushed(s, trial.y, curved)
         return Search(
             oracle.choose(trial.descends, point, x),
             Secants(*(torch.where(curved, new, old) for new, old in zip(pushed, state.secants, strict=True))),
             torch.where(curved, trial.sy / dot(trial.y, trial.y), state.scale),
-            torch.where(curved, 1.0, state.length * torch.where(trial.descends, 4.0, trial.shrink)),
+            torch.where(curved, 1.0, state.length * torch.where(trial.descends, _GROWTH, trial.shrink)),
             state.noise,
         )
 
 
 class Conjugate(NamedTuple):
+    """The state of conjugate gradients. `length` is about that of the last step, along `direction`."""
+
     x: Tensor
     gradient: Tensor
     direction: Tensor
@@ -79,7 +88,7 @@ class ConjugateGradients(Algorithm):
 
     def step(self, alpha: Alpha, oracle: Oracle, state: Conjugate, eta: None) -> Conjugate:
         x, gradient, direction, probe = state
-        product = (oracle.gradient(x + 8 * probe * direction) - gradient) / (8 * probe)  # A long probe rounds less.
+        product = (oracle.gradient(x + _PROBE * probe * direction) - gradient) / (_PROBE * probe)
         length = -dot(gradient, direction) / dot(direction, product)
         new = gradient + length * product
         beta = dot(new, product) / dot(direction, product)
@@ -87,6 +96,8 @@ class ConjugateGradients(Algorithm):
 
 
 class Splitting(NamedTuple):
+    """The state of Douglas-Rachford. `calibrated` holds ρ and the factorised Hessian, if the run measured its own."""
+
     x: Tensor
     z: Tensor
     calibrated: tuple[Tensor, ...]

@@ -21,6 +21,8 @@ class MiniBatch(Algorithm):
 
 
 class Velocity(NamedTuple):
+    """The state of SGD."""
+
     x: Tensor
     velocity: Tensor
 
@@ -56,6 +58,8 @@ class PolyakSGD(SGD):
 
 
 class Moments(NamedTuple):
+    """The state of Adam: the running means of g and g², and the steps so far."""
+
     x: Tensor
     first: Tensor
     second: Tensor

@@ -6,20 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...interface.algorithm import Algorithm, Alpha, Examples
+from ...interface.algorithm import Algorithm, Alpha
+from ...interface.examples import Examples
 from ...interface.oracle import Oracle
 from ...interface.problem import Problem
 from ...utils import trees
-from ...utils.precision import Promote
-from ..bases import DENSE_LIMIT
 from ..parameters import normal
 from ..secants import dot
 from . import interior_point
+from .elimination import reduction
 from .interior_point import Interior, InteriorPoint
-
-_MOST_ROWS, _EXAMPLES, _SAME = 4 * DENSE_LIMIT, 8, 1e-9
-_RANK = 1e-12
-"""Directions whose singular values are below this share of the largest count as absent."""
 
 _PATIENCE, _OVERFLOW, _MOST_FOR_INTERIOR = 3, 4, 200
 """A run hands over after so many sweeps for each row that it can hold, where a sweep with too many rows counts so
@@ -27,79 +23,6 @@ many times. Above so many unknowns, factorising would send the whole solver to t
 
 _RUNAWAY = 1e3
 """A step so many times the size of the violations shows dependent rows, and is offered as a proof of infeasibility."""
-
-
-def reduction(problem: Problem, examples: Examples) -> Alpha:
-    """The linear maps from the gradient, the equalities and the multipliers of the other rows to x and the dual.
-
-    There are none unless the examples share one Hessian, which is positive definite along the equalities, and one A.
-    """
-    n, count = problem.dimension, min(len(examples.start), _EXAMPLES)
-    with Promote(problem.dtype):
-        systems = [
-            Oracle(problem, trees.take(examples.theta, i)).constraints for i in range(min(len(examples.start), 64))
-        ]
-    matrix = systems[0].matrix.double()
-    if (
-        n > DENSE_LIMIT
-        or len(matrix) > _MOST_ROWS
-        or not all(torch.equal(s.matrix, systems[0].matrix) for s in systems)
-    ):
-        return {}
-    # A quadratic has the same differences at any length, and long ones round less.
-    start = examples.start[:count, None]
-    length = 2 ** (1e3 * (1 + start.abs().max() + examples.end.abs().median())).log2().ceil()
-    here, moves = examples.gradients(start), (examples.end - examples.start)[:count, None].clamp(-length, length)
-    hessian = ((examples.gradients(start[:1] + length * torch.eye(n)) - here[:1])[0] / length).double()
-    probes = torch.cat([moves, length * torch.randn_like(moves), torch.randn_like(moves)], 1)
-    error = examples.gradients(start + probes) - here - probes @ hessian.to(probes.dtype)
-    size = here.norm(dim=2) + probes.norm(dim=2) * hessian.norm()
-    if not (error.norm(dim=2) <= max(_SAME, 1e2 * torch.finfo(problem.dtype).eps) * size).all():
-        return {}
-
-    is_equality = torch.stack([system.lower == system.upper for system in systems]).all(0)
-    equal, other = matrix[is_equality], matrix[~is_equality]
-    lengths = equal.norm(dim=1).where(equal.any(1), 1.0)
-    left, values, right = torch.linalg.svd(equal / lengths[:, None])
-    rank = int((values > _RANK * values[:1].sum()).sum())
-    lift, free = right[:rank].T / values[:rank] @ left[:, :rank].T / lengths, right[rank:].T  # E⁺, and E's null space.
-    hessian = (hessian + hessian.T) / 2
-    unit = (free.T @ hessian @ free).diagonal().rsqrt().nan_to_num(0, 0, 0)
-    curvatures, directions = torch.linalg.eigh((free * unit).T @ hessian @ (free * unit))
-    if (curvatures <= 1e2 * _RANK).any():
-        return {}
-    root = free * unit @ directions * curvatures.rsqrt()
-    # x and the equalities' multipliers respond to a force f on x, and to the equalities' residual.
-    response = -root @ root.T
-    force = torch.cat([response, -(torch.eye(n) + response @ hessian) @ lift], 1)
-    shift = (lift + response @ hessian @ lift).T
-    coupling = other @ root
-    scale = coupling.norm(dim=1)
-    scale = 1 / scale.where(scale > 1e2 * _RANK * other.norm(dim=1) * root.norm(), 1.0)
-    coupling = torch.nn.functional.pad(coupling * scale[:, None], (0, 0, 0, 1))  # The last row fills empty places.
-    unmet = torch.diag(1 / lengths**2) @ (torch.eye(len(equal)) - equal @ lift) if rank < len(equal) else None
-    return {
-        "equalities": is_equality.nonzero()[:, 0],
-        "others": (~is_equality).nonzero()[:, 0],
-        "row_scale": scale,
-        "from_gradient": force,
-        "from_equalities": torch.cat([shift, -shift @ hessian @ lift], 1),
-        "from_multipliers": scale[:, None] * other @ force,
-        "coupling": coupling @ coupling.T,
-    } | ({} if unmet is None else {"unmet": unmet.T})
-
-
-class Guarded(NamedTuple):
-    """Once it has `handed_over`, `interior` goes on in place of `working`. It `has_begun` one step later."""
-
-    x: Tensor
-    dual: Tensor
-    infeasibility: Tensor
-    working: "Working"
-    interior: Interior | tuple[()]
-    strain: Tensor
-    handed_over: Tensor
-    has_begun: Tensor
 
 
 class Working(NamedTuple):
@@ -116,6 +39,22 @@ class Working(NamedTuple):
     contradiction: Tensor
     may_add: Tensor
     offset: Tensor
+
+
+class ActiveSetState(NamedTuple):
+    """Once it has `handed_over`, `interior` goes on in place of `working`. It `has_begun` one step later.
+
+    `strain` counts the sweeps so far, and so tells when to hand over.
+    """
+
+    x: Tensor
+    dual: Tensor
+    infeasibility: Tensor
+    working: Working
+    interior: Interior | tuple[()]
+    strain: Tensor
+    handed_over: Tensor
+    has_begun: Tensor
 
 
 def _padded(values: Tensor) -> Tensor:
@@ -155,12 +94,12 @@ class ActiveSet(Algorithm):
             )
         return maps
 
-    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> Guarded:
+    def init(self, alpha: Alpha, oracle: Oracle, x: Tensor) -> ActiveSetState:
         working, no = self._first(alpha, oracle, x), torch.tensor(False)
         interior = Interior.blank(x, len(working.dual)) if len(x) <= _MOST_FOR_INTERIOR and "coupling" in alpha else ()
-        return Guarded(*working[:3], working, interior, torch.tensor(0), no, no)
+        return ActiveSetState(*working[:3], working, interior, torch.tensor(0), no, no)
 
-    def step(self, alpha: Alpha, oracle: Oracle, state: Guarded, eta: None) -> Guarded:
+    def step(self, alpha: Alpha, oracle: Oracle, state: ActiveSetState, eta: None) -> ActiveSetState:
         working, handed_over = self._sweeps(alpha, state.working), state.handed_over
         if not state.interior:
             return state._replace(x=working.x, dual=working.dual, infeasibility=working.infeasibility, working=working)
@@ -171,7 +110,7 @@ class ActiveSet(Algorithm):
         x, dual, proof = trees.choose(handed_over, interior[:3], working[:3])
         strain = state.strain + self.sweeps * torch.where(working.offset > 0, _OVERFLOW, 1)
         gives_up = handed_over | (strain > _PATIENCE * (self.size + 8))
-        return Guarded(
+        return ActiveSetState(
             x, dual, proof, working, trees.choose(handed_over, interior, state.interior), strain, gives_up, handed_over
         )
 

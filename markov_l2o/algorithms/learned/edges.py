@@ -7,7 +7,8 @@ that, so the preconditioner gains a diagonal term that grows with the current it
 import torch
 from torch import Tensor
 
-from ...interface.algorithm import Alpha, Examples
+from ...interface.algorithm import Alpha
+from ...interface.examples import Examples
 from ...interface.problem import Problem
 from ..parameters import normal
 
@@ -22,6 +23,7 @@ def _squared_slopes(problem: Problem, x: Tensor) -> Tensor:
 
 
 def prior() -> Alpha:
+    """`edges` holds the logs of the term's gain, of the slope at which it sets in, and of its power."""
     return {"roughness": torch.ones(()), "edges": normal("edges", torch.tensor([0.7, 0.0, 0.2]), 0.4)}
 
 

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ...interface.algorithm import Alpha, Examples
+from ...interface.algorithm import Alpha
+from ...interface.examples import MOST_FOR_CURVATURE, Examples
 from ...interface.problem import Problem
 from ..classical.levenberg_marquardt import LevenbergMarquardt, Settings
 from ..parameters import normal
-
-_MOST_EXAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class LearnedLevenbergMarquardt(LevenbergMarquardt):
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
         """The median diagonal of the Hessian, from differences of gradients."""
-        start, end = examples.start[:_MOST_EXAMPLES], examples.end[:_MOST_EXAMPLES]
+        start, end = examples.start[:MOST_FOR_CURVATURE], examples.end[:MOST_FOR_CURVATURE]
         steps = torch.finfo(end.dtype).eps ** 0.5 * (end.abs() + (end - start).abs())
         changes = examples.gradients(end[:, None] + steps.diag_embed()) - examples.gradients(end[:, None])
         return {"typical": (changes.diagonal(0, 1, 2) / steps).nan_to_num(0, 0, 0).clamp_min(0).median(0).values}

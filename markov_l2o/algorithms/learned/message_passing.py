@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...interface.algorithm import Algorithm, Alpha, Examples
+from ...interface.algorithm import Algorithm, Alpha
+from ...interface.examples import Examples
 from ...interface.oracle import Oracle
 from ...interface.problem import Problem
 from ..bases import Dense, without_flat_directions

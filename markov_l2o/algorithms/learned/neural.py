@@ -52,11 +52,8 @@ class CoordinatewiseNetwork(Algorithm):
         a, b = descent / sizes[0], move / sizes[1]
         features = torch.stack([a, b, a * b, (sizes[1] / sizes[0]).log().expand_as(x) / 3], -1).detach().clamp(-5, 5)
         gain, inertia = torch.func.functional_call(self.network, alpha["network"], features).unbind(-1)
-        point = (
-            x
-            + (alpha["rate"] + alpha["weights"] + gain).exp() * descent
-            + (alpha["momentum"] + inertia).sigmoid() * move
-        )
+        point = x + (alpha["rate"] + alpha["weights"] + gain).exp() * descent
+        point = point + (alpha["momentum"] + inertia).sigmoid() * move
         if oracle.problem.penalty is not None:  # Only a proximal step lands exactly on the penalty's zeros and limits.
             point = oracle.prox(point - descent - rate * oracle.gradient(x), rate)
         return Momentum(point, x, rate)

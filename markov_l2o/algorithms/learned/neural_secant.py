@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...interface.algorithm import Algorithm, Alpha, Examples
+from ...interface.algorithm import Algorithm, Alpha
+from ...interface.examples import Examples
 from ...interface.oracle import Oracle
 from ...interface.problem import Problem
 from ..bases import Diagonal
@@ -14,6 +15,9 @@ from ..parameters import group_count, group_scales, normal, preconditioner, requ
 from ..secants import Secants, dot
 
 _FEATURES, _HIDDEN, _LARGEST_FEATURE = 8, 12, 5.0
+"""The network's inputs and hidden units. Inputs are clipped, so that one wild step cannot drive it far."""
+_LEAST_COSINE = 1e-6
+"""A secant whose s and y are closer than this to orthogonal is not used."""
 
 
 class History(NamedTuple):
@@ -73,30 +77,21 @@ class NeuralSecant(Algorithm):
         ahead = torch.stack([(length / state.length).log() * (state.age > 1), (promised / loss.abs()).log() / 2])
         features = torch.cat([state.features, ahead, torch.stack([2 / state.age, torch.ones_like(loss)])])
         features = features.detach().nan_to_num(0, 0, 0).clamp(-_LARGEST_FEATURE, _LARGEST_FEATURE)
-        stride = (
-            alpha["stride"]
-            + dot(alpha["direct"], features)
-            + dot(alpha["output"], dot(alpha["hidden"], features).tanh())
-        )
-
+        stride = alpha["stride"] + dot(alpha["direct"], features)
+        stride = stride + dot(alpha["output"], dot(alpha["hidden"], features).tanh())
         s = -stride.exp() * direction
         x = state.x + s
         y = oracle.gradient(x) - gradient
         slope, sy, yy = stride.exp() * promised, dot(s, y), dot(y, metric * y)
-        curved = sy > 1e-6 * stride.exp() * length * yy.sqrt()
+        curved = sy > _LEAST_COSINE * stride.exp() * length * yy.sqrt()
         scale = alpha["boost"].exp() * sy.where(curved, 1.0) / yy.where(curved, 1.0)
         scale = torch.where(
             curved, scale.lerp(state.scale, alpha["retention"].sigmoid() * (state.age > 2)), state.scale
         )
         gain = (loss - oracle.loss(x)) / slope
-        seen = torch.stack(
-            [
-                2 * gain - 1,
-                (2 * sy / slope).asinh(),
-                (sy / (stride.exp() * length * yy.sqrt())).clamp_min(0.01).log(),
-                stride,
-            ]
-        )
+        fall, bend = 2 * gain - 1, (2 * sy / slope).asinh()
+        cosine = sy / (stride.exp() * length * yy.sqrt())
+        seen = torch.stack([fall, bend, cosine.clamp_min(0.01).log(), stride])
         return History(x, state.secants.pushed(s, y, curved), scale, stride.exp() * length, seen, state.age + 1)
 
 

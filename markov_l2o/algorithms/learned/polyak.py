@@ -6,13 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...interface.algorithm import Alpha, Examples
+from ...interface.algorithm import Alpha
+from ...interface.examples import Examples
 from ...interface.oracle import Oracle
 from ...interface.problem import Problem
 from ..bases import Basis, Diagonal
 from ..classical.stochastic import MiniBatch
 from ..parameters import group_count, group_scales, normal, preconditioner, require_smooth
 from ..secants import dot
+
+_TYPICAL_AGE = 100
+"""The site `average` is the log of the newest point's weight at this step."""
 
 
 class PolyakState(NamedTuple):
@@ -69,5 +73,5 @@ class AveragedPolyak(MiniBatch):
         size = alpha["rate"].exp() / (1 + age * alpha["decay"].exp()) * (loss / square).nan_to_num(0, 0, 0)
         velocity = torch.lerp(-size * direction, state.velocity, alpha["momentum"].sigmoid())
         point = state.point + velocity
-        weight = (alpha["average"].exp() * 100 / age).clamp_max(1)
+        weight = (alpha["average"].exp() * _TYPICAL_AGE / age).clamp_max(1)
         return PolyakState(torch.lerp(state.x, point, weight), point, velocity, loss, square, age)

@@ -6,14 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...interface.algorithm import Algorithm, Alpha, Examples
+from ...interface.algorithm import Algorithm, Alpha
+from ...interface.examples import Examples
 from ...interface.oracle import Oracle
 from ...interface.problem import Problem
 from ..bases import Dense
 from ..parameters import normal, require_smooth
 
+_GUESSED_SMOOTHNESS = 100.0
+"""Where nothing is known of L. A step that is too short still makes progress, which SVI can build on."""
+
 
 class Iterate(NamedTuple):
+    """A state that is x alone."""
+
     x: Tensor
 
 
@@ -42,7 +48,7 @@ class PreconditionedGradientDescent(Algorithm):
 
     def step(self, alpha: Alpha, oracle: Oracle, state: Iterate, eta: None) -> Iterate:
         root = alpha["basis"] * alpha["curvature"].rsqrt()
-        smoothness = state.x.new_zeros(()) + (100.0 if oracle.smoothness is None else oracle.smoothness)
+        smoothness = state.x.new_zeros(()) + (_GUESSED_SMOOTHNESS if oracle.smoothness is None else oracle.smoothness)
         rate = alpha["rate"].exp() / torch.where(alpha["calibrated"], 1.0, smoothness)
         whitened = oracle.gradient(state.x) @ root
         return Iterate(state.x - rate * (whitened + whitened @ alpha["W"]) @ root.T)

@@ -7,20 +7,38 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...interface.algorithm import Algorithm, Alpha, Examples
+from ...interface.algorithm import Algorithm, Alpha
+from ...interface.examples import Examples
 from ...interface.oracle import Oracle, slack
 from ...interface.problem import Problem
 from ..bases import Basis, Diagonal
 from ..parameters import normal, preconditioner, require_smooth, spread_out
-from ..secants import Secants, dot
+from ..secants import LARGE_DIMENSION, Secants, dot
 from ..trials import Trial, keep_better
 from . import edges
 
-_FEATURES, _HIDDEN = 8, 16
+_FEATURES, _HIDDEN, _LARGEST_FEATURE = 8, 16, 4
+"""The network's inputs and hidden units. Inputs are clipped, so that one wild step cannot drive it far."""
+_HANDOVER_AGE = 15
+"""At this step the network and the constants `late` count alike."""
+_CLUSTERED = 0.6
+"""Solutions cluster if a jump to their mean leaves at most this share of the way to them."""
+_LEAST_BEND = 0.1
+"""With less curvature along a step than this share of its slope, the minimum on the line is too far to trust."""
+_LEAST_COSINE, _WILDEST_RISE = 1e-8, 100
+"""A secant is not used if s and y are orthogonal to rounding, or if the loss rose by so many times the slope."""
+_SETTLING_STEPS = 3
+"""In the first few steps the scale may fall freely, since its first value was a guess."""
+_GROWTH, _SHRINKAGE, _LEAST_TRUST = 3, 0.7, 1e-3
+"""Factors on the next step: after one that descends but shows no curvature, and after a rejection whose secant has
+corrected H already. Where steps have shrunk to the last share the run is at a kink, and a full one is tried again."""
 
 
 class QuasiNewtonState(NamedTuple):
-    """x is the best point so far. Steps start at `anchor`. Gradients, `direction` and `secants` are in the basis."""
+    """x is the best point so far. Steps start at `anchor`. Gradients, `direction` and `secants` are in the basis.
+
+    `trust` is a factor on the next step, `noise` the rounding in the first loss, and `age` the number of the step.
+    """
 
     x: Tensor
     x_gradient: Tensor
@@ -84,7 +102,7 @@ class QuasiNewton(Algorithm):
 
     def calibrate(self, problem: Problem, examples: Examples) -> Alpha:
         moves = examples.end - examples.start
-        clustered = (moves - moves.mean(0)).norm() < 0.6 * moves.norm()
+        clustered = (moves - moves.mean(0)).norm() < _CLUSTERED * moves.norm()
         calibrated = self.basis.calibrate(problem, examples) | {"jump": moves.mean(0) * clustered}
         return calibrated | (edges.calibrate(problem, examples) if self.edges else {})
 
@@ -96,9 +114,8 @@ class QuasiNewton(Algorithm):
         extra, unit = edges.diagonal(alpha, problem, x), alpha["curvature"].max()
 
         def product(v: Tensor) -> Tensor:
-            at_edges = self.basis.coefficients(
-                alpha, problem, extra * self.basis.vector(alpha, problem, (v / unit).float())
-            )
+            move = self.basis.vector(alpha, problem, (v / unit).float())
+            at_edges = self.basis.coefficients(alpha, problem, extra * move)
             return metric * v + at_edges
 
         return product
@@ -108,7 +125,7 @@ class QuasiNewton(Algorithm):
         scale = alpha["first"].exp() * torch.where(alpha["calibrated"], 1.0, 1 / gradient.norm())
         jump = self.basis.rotated(alpha, oracle.problem, alpha["jump"] / alpha.get("scale", 1))
         direction = torch.where(alpha["jump"].any(), jump, -scale * _metric(alpha) * gradient)
-        secants, one = Secants.empty(self.memory or (16 if len(x) <= 1024 else 4), x), torch.ones_like(loss)
+        secants, one = Secants.empty(self.memory or (16 if len(x) <= LARGE_DIMENSION else 4), x), torch.ones_like(loss)
         return QuasiNewtonState(x, gradient, x, loss, gradient, direction, secants, scale, one, slack(loss), one)
 
     def step(self, alpha: Alpha, oracle: Oracle, state: QuasiNewtonState, eta: None) -> QuasiNewtonState:
@@ -120,7 +137,8 @@ class QuasiNewton(Algorithm):
         y, slope, sy = trial.y, trial.slope, trial.sy
 
         misfit = (trial.change - slope - sy / 2).abs()
-        quadratic = trial.finite & (misfit < alpha["quadratic"].exp() * torch.minimum(sy, -slope)) & (sy > -0.1 * slope)
+        quadratic = trial.finite & (misfit < alpha["quadratic"].exp() * torch.minimum(sy, -slope))
+        quadratic = quadratic & (sy > -_LEAST_BEND * slope)
         accepted = quadratic | trial.descends
         length = torch.where(quadratic, -slope / sy.where(quadratic, 1.0), 1.0)
         x, better = keep_better(oracle, point, state.x, trial.finite, state.noise)
@@ -131,19 +149,21 @@ class QuasiNewton(Algorithm):
 
         initial = self._initial_matrix(alpha, oracle.problem, anchor)
         yy, ss = dot(y, initial(y)), dot(s, s / metric)
-        usable = trial.finite & (sy > 1e-8 * (yy * ss).sqrt()) & (accepted | (trial.change < -100 * slope))
+        usable = trial.finite & (sy > _LEAST_COSINE * (yy * ss).sqrt())
+        usable = usable & (accepted | (trial.change < -_WILDEST_RISE * slope))
         jumped = alpha["jump"].any() & (state.age == 1) & ~quadratic  # Its secant says little about where it ends.
         usable = usable & ~jumped
         short, long = (a.where(usable, 1.0) / b.where(usable, 1.0) for a, b in ((sy, yy), (ss, sy)))
         blend = (long / short) ** alpha["blend"].detach() if self.network else 1
         scale = torch.where(usable, short * blend, state.scale)
         # A step across a kink shows a huge curvature, so the scale may only fall slowly.
-        scale = torch.maximum(scale, alpha["retention"].detach().sigmoid() * state.scale * (state.age > 3))
-        trust = torch.where(
-            accepted, torch.where(usable, 1.0, 3 * state.trust), state.trust * trial.shrink.where(~usable, 0.7)
+        scale = torch.maximum(
+            scale, alpha["retention"].detach().sigmoid() * state.scale * (state.age > _SETTLING_STEPS)
         )
+        longer, shorter = torch.where(usable, 1.0, _GROWTH * state.trust), trial.shrink.where(~usable, _SHRINKAGE)
+        trust = torch.where(accepted, longer, state.trust * shorter)
+        trust = torch.where(jumped | (usable & (trust < _LEAST_TRUST)), 1.0, trust)
 
-        trust = torch.where(jumped | (usable & (trust < 1e-3)), 1.0, trust)  # At a kink, shorter steps will not help.
         progress = dot(gradient, metric * gradient) / dot(state.gradient, metric * state.gradient)
         ratios = torch.stack([trial.change, sy]) / -slope
         logs = torch.stack([(long / short).sqrt(), progress.sqrt(), state.trust]).log()
@@ -173,12 +193,13 @@ def _metric(alpha: Alpha) -> Tensor:
 def _control(alpha: Alpha, features: Tensor, age: Tensor) -> Tensor:
     """Factors for the whole step and for the initial matrix.
 
-    Short unrolls reward caution, which stalls long runs. So with age the network gives way to the two numbers `late`,
-    which only the true stopping time trains.
+    The network is trained on stretches of a few steps, over which short steps look best, although they stall a long
+    run. So with age it gives way to the two numbers `late`, which are trained on the true stopping time alone.
     """
     constant = torch.stack([alpha["stride"], alpha["boost"]])
     if "output" not in alpha:
         return constant.exp()
-    features, old = features.detach().nan_to_num(0, 0, 0).clamp(-4, 4), 1 / (1 + (15 / age) ** 2)
+    features = features.detach().nan_to_num(0, 0, 0).clamp(-_LARGEST_FEATURE, _LARGEST_FEATURE)
+    old = 1 / (1 + (_HANDOVER_AGE / age) ** 2)
     output = dot(alpha["output"], dot(alpha["hidden"], features).tanh())
     return (constant + output.lerp(alpha["late"].detach(), old)).exp()

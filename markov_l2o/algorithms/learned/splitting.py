@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...interface.algorithm import Algorithm, Alpha, Examples
+from ...interface.algorithm import Algorithm, Alpha
+from ...interface.examples import Examples
 from ...interface.oracle import Oracle, slack
 from ...interface.problem import Problem
 from ..bases import Basis, Dense, require_dense, without_flat_directions
@@ -21,6 +22,15 @@ from ..parameters import normal
 from ..secants import dot
 from ..sweeps import dense_damping, douglas_rachford
 from ..trials import keep_better
+
+_RIDGE, _USUAL_WEIGHT = 0.04, 1.5
+"""Where the change is the same at every step, the ridge alone sets the mixing's weight, which then speeds it up."""
+_GROWING = 1.1
+"""There is no mixing after a change whose square has grown by this factor, since the iteration is not yet linear."""
+_MOST_LOG_BALANCE = 5
+"""It limits how far ρ follows the sizes of the dual and the primal variable, either of which may start at 0."""
+_RESCALING, _AFTER_OVERSHOOT, _AFTER_FAILURE = (0.05, 1e3), 2, 10.0
+"""The limits of the factor on B from one step; its least after a trial that B misjudged; and that after NaN."""
 
 
 class SplittingState(NamedTuple):
@@ -38,7 +48,17 @@ class SplittingState(NamedTuple):
     noise: Tensor
 
 
+def _anderson_weight(alpha: Alpha, change: Tensor, last_change: Tensor) -> Tensor:
+    """The w for which (1 + w)·change − w·last_change is shortest, drawn towards `_USUAL_WEIGHT` by a learned ridge."""
+    size, overlap, last = dot(change, change), dot(change, last_change), dot(last_change, last_change)
+    ridge = _RIDGE * alpha["mixing"].exp() * size
+    weight = (overlap - size + _USUAL_WEIGHT * ridge) / (size - 2 * overlap + last + ridge)
+    return torch.where(size < _GROWING * last, weight, 0.0)
+
+
 class _Splitting(Algorithm):
+    """The step. Subclasses say how the curvature B is held, as the tensor `model`."""
+
     basis: Basis
     sweeps: int
 
@@ -59,14 +79,16 @@ class _Splitting(Algorithm):
         """The curvature of α times `scale`, in the form that the other methods take."""
 
     @abstractmethod
-    def _trace(self, alpha: Alpha, model: Tensor) -> Tensor: ...
+    def _trace(self, alpha: Alpha, model: Tensor) -> Tensor:
+        """The trace of B."""
 
     @abstractmethod
     def _along(self, alpha: Alpha, problem: Problem, model: Tensor, s: Tensor) -> Tensor:
         """sᵀBs."""
 
     @abstractmethod
-    def _damping(self, alpha: Alpha, problem: Problem, model: Tensor, rho: Tensor) -> Callable[[Tensor], Tensor]: ...
+    def _damping(self, alpha: Alpha, problem: Problem, model: Tensor, rho: Tensor) -> Callable[[Tensor], Tensor]:
+        """The product with B·(B + ρI)⁻¹."""
 
     def _corrected(self, model: Tensor, s: Tensor, y: Tensor) -> Tensor:
         """The model after seeing that the step s changed the gradient by y."""
@@ -88,7 +110,8 @@ class _Splitting(Algorithm):
 
         mean = self._trace(alpha, model) / len(x)
         # The best ρ varies between instances; it follows the sizes of the dual and the primal variable.
-        sizes = (state.dual.norm() / (state.trial.norm() * mean)).log().nan_to_num(0, 0, 0).clamp(-5, 5)
+        sizes = (state.dual.norm() / (state.trial.norm() * mean)).log().nan_to_num(0, 0, 0)
+        sizes = sizes.clamp(-_MOST_LOG_BALANCE, _MOST_LOG_BALANCE)
         rho = mean * (alpha["rho"] + alpha["balance"] * sizes).exp()
         before, damp = state.trial + state.dual / rho, self._damping(alpha, problem, model, rho)
         z = douglas_rachford(
@@ -96,14 +119,7 @@ class _Splitting(Algorithm):
         )
 
         change = z - before
-        size, overlap, last = (
-            dot(change, change),
-            dot(change, state.last_change),
-            dot(state.last_change, state.last_change),
-        )
-        ridge = 0.04 * alpha["mixing"].exp() * size  # Where the change is constant, this makes the mixing speed up.
-        weight = (overlap - size + 1.5 * ridge) / (size - 2 * overlap + last + ridge)
-        mixed = z + torch.where(size < 1.1 * last, weight, 0.0) * (z - state.last_z)
+        mixed = z + _anderson_weight(alpha, change, state.last_change) * (z - state.last_z)
         trial = prox(mixed, 1 / rho)
 
         s, y = trial / unit - u, unit * oracle.gradient(trial) - gradient
@@ -112,15 +128,15 @@ class _Splitting(Algorithm):
         curvature = self._along(alpha, problem, model, s)
         promised = dot(gradient, s) + curvature / 2 + oracle.penalty(trial) - oracle.penalty(x)
         overshot = ~better & (promised < -state.noise)
-        ratio = (dot(s, y) / curvature).nan_to_num(1, 1, 1).clamp(0.05, 1e3)
-        factor = torch.where(overshot, ratio.clamp_min(2), ratio ** alpha["rescale"].sigmoid())
+        ratio = (dot(s, y) / curvature).nan_to_num(1, 1, 1).clamp(*_RESCALING)
+        factor = torch.where(overshot, ratio.clamp_min(_AFTER_OVERSHOOT), ratio ** alpha["rescale"].sigmoid())
         return SplittingState(
             best,
             torch.where(finite, trial / unit, u),
             torch.where(finite, rho * (mixed - trial / unit), 0.0),
             z,
             torch.where(better, change, 0.0),
-            self._corrected(model * torch.where(finite, factor, 10.0), s, y),
+            self._corrected(model * torch.where(finite, factor, _AFTER_FAILURE), s, y),
             state.noise,
         )
 
@@ -150,7 +166,7 @@ class ProximalSplitting(_Splitting):
     def _damping(self, alpha: Alpha, problem: Problem, model: Tensor, rho: Tensor) -> Callable[[Tensor], Tensor]:
         # The argument vanishes at the solution, so single precision costs no accuracy there and is far faster.
         factors = (alpha["curvature"] / (alpha["curvature"] + rho / model)).float()
-        single: Alpha = {key: alpha[key].float() for key in ("basis", "reflectors", "reflected") if key in alpha}
+        single: Alpha = {key: alpha[key].float() for key in self.basis.tensors}
 
         def damp(v: Tensor) -> Tensor:
             coefficients = self.basis.rotated(single, problem, v.float())

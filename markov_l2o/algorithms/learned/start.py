@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...interface.algorithm import Algorithm, Alpha, Examples, Wrapper
+from ...interface.algorithm import Algorithm, Alpha, Wrapper
+from ...interface.examples import Examples
 from ...interface.instances import Theta
 from ...interface.oracle import Oracle
 from ...interface.problem import Problem
@@ -15,10 +16,12 @@ _RIDGES = torch.logspace(-10, 1, 12, dtype=torch.float64)
 """The penalties that are tried, relative to the mean eigenvalue of the features' Gram matrix."""
 
 _MOST_FEATURES, _MOST_WEIGHTS = 1024, 2**20
+"""Limits on the numbers in θ and in W. Beyond them the prediction would cost more than the steps that it saves."""
 _WORTH_WHILE = 0.5
 """A prediction must leave at most this share of the distance that the mean solution leaves."""
 
 _FEW_UNKNOWNS, _EXAMPLES_PER_WEIGHT, _WORTH_A_CORRECTION = 12, 5, 0.8
+"""Terms of second order need few unknowns and so many examples for each term, and must cut the error to this share."""
 
 _MOST_GUESSES, _JITTER = 1024, 0.02
 """Guesses are prior solutions, moved by this share of their spread, so that none is any instance's own."""
