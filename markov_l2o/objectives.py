@@ -10,9 +10,11 @@ from .certificates.questions import Mean, Seconds
 from .certificates.theorems import Catoni, Hoeffding
 from .process import functionals
 
+__all__ = ["convergence_theorem", "default", "rate_theorem", "stopping_time_theorem"]
+
 
 def default() -> Mean:
-    """The bound (B) on the mean stopping time. Between algorithms, the fewer seconds win.
+    """Quick solves: the default bound on the mean stopping time, where the algorithm with the fewest seconds wins.
 
     For the fewest steps whatever they cost, pass `objective="stopping_time"`.
     """
@@ -36,5 +38,8 @@ def convergence_theorem(
     lam: float | None = None,
     tolerance: float | None = None,
 ) -> ConvergenceConditions:
-    """Catoni's bound on the share of runs in A_desc ∩ A_rerr ∩ A_bd ∩ A_conv."""
+    """Catoni's bound on the share of runs in A_desc ∩ A_rerr ∩ A_bd ∩ A_conv (Sucker and Ochs, arXiv 2410.07704).
+
+    `a`, `b`, `radius` and `tolerance` are the four events' constants, as in `ml.claims.ConvergenceConditions`.
+    """
     return ConvergenceConditions(a, b, radius, Catoni(lam), tolerance)

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+__all__ = ["budget", "events", "fits", "loss", "rate", "residual", "stopping_time", "summary", "svi", "trajectories"]
+
 _BOUND, _FAILED = "black", "firebrick"
 
 
@@ -79,7 +81,9 @@ def _bands(
         ax.fill_between(
             range(end + 1), low, np.minimum(high, finite.max(initial=0)), color=line.get_color(), alpha=0.2, lw=0
         )
-        shown.append(finite), ends.append(end), tops.append(high[0])  # type: ignore[func-returns-value]
+        shown.append(finite)
+        ends.append(end)
+        tops.append(high[0])
     values = np.concatenate(shown)
     if values.size and values.min() >= 0 and values.max() > 0:
         ax.set_yscale("log")
@@ -99,9 +103,8 @@ def _histogram(ax: Axes, runs: Runs, failed: Any, values: Any, bins: Any, claim:
     ax.hist(values[~failed], bins=bins, color="C0", label=label_of_good)
     ticks = [t for t in MaxNLocator(5, integer=bins[-1] > 2).tick_values(bins[0], bins[-1]) if bins[0] <= t <= bins[-1]]
     names = [f"{tick:g}" for tick in ticks]
-    if (
-        failed.any()
-    ):  # They all sit at the worst value, which would squeeze the others out of sight. So the axis breaks.
+    if failed.any():
+        # They all sit at the worst value, which would squeeze the others out of sight. So the axis breaks.
         span, causes = bins[-1] - bins[0], ("timed_out", "diverged", "infeasible", "unbounded")
         counts = {cause.replace("_", " "): int((getattr(runs, cause) & failed).sum()) for cause in causes}
         text = ", ".join(f"{count} {cause}" for cause, count in counts.items() if count)
@@ -125,8 +128,7 @@ def stopping_time(runs: Runs, certificate: Certificate | None = None, *, ax: Axe
     failed = runs.scores_worst()
     most = max([*times[~failed].tolist(), float(times.mean()), claim.bound if claim else 1])
     width = np.ceil((most + 1) / 60)
-    ax = _histogram(_axes(ax), runs, failed, times, np.arange(-0.5, most + width, width), claim, "stopping time")
-    return ax
+    return _histogram(_axes(ax), runs, failed, times, np.arange(-0.5, most + width, width), claim, "stopping time")
 
 
 def rate(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | None = None) -> Axes:
@@ -200,7 +202,7 @@ def events(source: Certificate | Runs, events: Mapping[str, Event] | None = None
 
 
 def svi(solver: Solver, *, ax: Axes | None = None) -> Axes:
-    """SVI's loss over its steps."""
+    """The loss of SVI at each step of fitting the solver's posterior."""
     ax = _axes(ax)
     ax.plot(solver.history)
     ax.set(xlabel="SVI step", ylabel="−ELBO (a noisy estimate, not the certificate)")
@@ -213,9 +215,8 @@ def trajectories(problem: Problem, runs: Runs, *, most: int = 12, ax: Axes | Non
         raise ValueError(f"trajectories can be drawn in 2 dimensions, but this problem has {problem.dimension}")
     ax, shown = _axes(ax), [runs[i] for i in range(min(most, len(runs)))]
     paths = [torch.cat([part.reshape(len(part), -1) for part in trees.leaves(run.iterates)], 1) for run in shown]
-    points = torch.cat([path[:2] if run.diverged else path for run, path in zip(shown, paths, strict=True)]).nan_to_num(
-        0, 0, 0
-    )
+    points = torch.cat([path[:2] if run.diverged else path for run, path in zip(shown, paths, strict=True)])
+    points = points.nan_to_num(0, 0, 0)
     low, high = points.amin(0), points.amax(0)
     margin = 0.15 * (high - low).max() + 1e-9
     grid = [
@@ -255,7 +256,8 @@ def fits(problem: Problem, theta: Any, solution: Solution, chosen: Sequence[Any]
         bottom.axhline(0, color=_BOUND, linewidth=0.8)
         top.set(title=f"curve {index}: {np.asarray(solution.status)[index]}")
         bottom.set(xlabel="x" if is_axis else "point")
-    grid[0, 0].set(ylabel="data and fit"), grid[1, 0].set(ylabel="residual")
+    grid[0, 0].set(ylabel="data and fit")
+    grid[1, 0].set(ylabel="residual")
     return figure
 
 
@@ -271,7 +273,9 @@ def summary(
     figure.set_layout_engine("constrained")
     figure.set_size_inches(10, 7)
     (a, b), (c, d) = figure.subplots(2, 2)
-    residual(runs, baselines, ax=a), stopping_time(runs, certificate, ax=b), rate(runs, certificate, ax=c)
+    residual(runs, baselines, ax=a)
+    stopping_time(runs, certificate, ax=b)
+    rate(runs, certificate, ax=c)
     budget(runs, certificate, ax=d)
     problem = "" if certificate is None else " on " + certificate.about["problem"].split(" (")[0]
     figure.suptitle(_plain(f"{runs.setting.algorithm}{problem}: {len(runs):,} sampled runs"))

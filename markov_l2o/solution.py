@@ -14,8 +14,9 @@ from .interface.shapes import Shapes, unflatten
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Solution:
-    """For one instance, or for a batch along the first axes of each field.
+    """What `solve` returns: for one instance, or for a batch along the first axes of each field.
 
+    `x` is the last iterate, shaped like the start. `loss` is the loss there, with its penalty, after so many `steps`.
     `drift` is None, or says how the batch contradicts the certificate. `error` is the first exception of a run.
     `caveat` is None, or says how `start` or `max_steps` put this solve outside the certificate.
     `codes`, `extras` and `shapes` are what the properties are read from.

@@ -26,15 +26,16 @@ from .utils.files import write_all
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Solver(Contents):
-    """`deployed` is the algorithm that `certificate` is about. `prior` and `posterior` can be sampled like any other.
+    """A learned algorithm with its certificate, as `ml.learn` and `ml.load` return it. Call `solve` to use it.
 
+    `deployed` is the algorithm that `certificate` is about. `prior` and `posterior` can be sampled like any other.
     `history` holds SVI's loss at each step: a noisy estimate of minus the ELBO, and never a certificate.
     `parameters` are the fitted guide's, by name. `timing` is the `time` beside the baseline of `learn`, if any.
     """
 
     _kernel: Kernel = field(init=False)
     _seen: Seen = field(init=False)
-    _ways: dict[Any, Solving] = field(default_factory=dict, init=False)
+    _by_engine: dict[Any, Solving] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         # The capture is made now, so that the solver stays the one that was certified whatever changes later.
@@ -47,7 +48,7 @@ class Solver(Contents):
 
     def __reduce__(self) -> Any:
         """Plain pickle cannot carry the lambdas and closures that problems are made of."""
-        return _unpickle, (cloudpickle.dumps(vars(self) | {"_ways": {}}),)
+        return _unpickle, (cloudpickle.dumps(vars(self) | {"_by_engine": {}}),)
 
     @property
     def engine(self) -> Engine:
@@ -89,10 +90,10 @@ class Solver(Contents):
 
         A batch that contradicts the certificate raises a warning, which is also the solution's `drift`.
         """
-        if (way := self._ways.get((device, engine))) is None:
+        if (solving := self._by_engine.get((device, engine))) is None:
             kernel = self._kernel if (device, engine) == ("cpu", None) else self._kernel.on(device, engine)
-            way = self._ways[device, engine] = Solving(kernel, self.certificate)
-        return way(theta, seed, start, max_steps)
+            solving = self._by_engine[device, engine] = Solving(kernel, self.certificate)
+        return solving(theta, seed, start, max_steps)
 
     def time(self, baseline: Algorithm | Deploys | None = None) -> Timing:
         """Measure the seconds of a batch beside those of `baseline`, by default the usual classical algorithm."""

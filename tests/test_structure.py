@@ -1,5 +1,6 @@
 import ast
 import graphlib
+import inspect
 from pathlib import Path
 
 import markov_l2o as ml
@@ -38,5 +39,21 @@ def test_imports_point_down_the_layers_and_make_no_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 
-def test_every_public_name_resolves():
-    assert all(getattr(ml, name) is not None for name in ml.__all__)
+def public_names():
+    for name in ml.__all__:
+        yield name, (thing := getattr(ml, name))
+        if inspect.ismodule(thing):
+            yield from ((f"{name}.{part}", getattr(thing, part)) for part in thing.__all__)
+        elif inspect.isclass(thing):
+            members = {part: getattr(thing, part) for part in vars(thing) if not part.startswith("_")}
+            yield from (
+                (f"{name}.{part}", m) for part, m in members.items() if inspect.isroutine(m) or type(m) is property
+            )
+
+
+def test_every_public_name_has_a_docstring_of_its_own():
+    def has_own(thing):
+        text = inspect.getdoc(thing) if inspect.isroutine(thing) else thing.__doc__  # An override may inherit it.
+        return text and text != type(thing).__doc__ and not text.startswith(f"{getattr(thing, '__name__', '')}(")
+
+    assert [name for name, thing in public_names() if not isinstance(thing, tuple) and not has_own(thing)] == []

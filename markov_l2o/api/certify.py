@@ -45,6 +45,11 @@ def certify(
 
     n defaults to 1,000 fresh draws, or to all of the problem's own instances. An algorithm with a prior, such as
     `solver.posterior`, gets a fresh α for each problem. `baseline` adds the claim `speed_up`.
+
+    >>> import markov_l2o as ml
+    >>> certificate = ml.certify(ml.problems.lasso(12, 8), ml.algorithms.FISTA(), claims="solved")
+    >>> certificate["solved"].statement
+    'At least 99.7% of problems are solved within 600 steps.'
     """
     if isinstance(algorithm, Solver) and algorithm.problem.loss is problem.loss:
         algorithm.require_unchanged()  # Or the certificate would not be about what the solver runs.

@@ -89,6 +89,11 @@ def learn(
         one of Pyro's normal autoguides.
     optimizer: one of `pyro.optim`, for the posterior. By default it is Adam with a falling rate.
     checkpoint: a folder in which an interrupted call leaves what the same call needs to resume.
+
+    >>> import markov_l2o as ml
+    >>> solver = ml.learn(ml.problems.lasso(12, 8))
+    >>> solver.certificate["solved"].bound > 0.999
+    True
     """
     _check_settings(effort, optimizer)
     given, deploy = default_algorithm(problem) if algorithm is None else as_algorithm(algorithm), Deploy(deploy)

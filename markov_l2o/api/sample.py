@@ -40,6 +40,11 @@ def sample(
     Algorithms that are given one seed meet the same problems. n defaults to 1,000, or to all of the problem's own
     instances in their order; any other number of those is drawn at random. `keep` chooses among the curves "loss",
     "residual" and "iterates", and "theta", "alpha" and the last "x". Functionals and events need none of them.
+
+    >>> import markov_l2o as ml
+    >>> runs = ml.sample(ml.problems.lasso(12, 8), ml.algorithms.FISTA(), n=100)
+    >>> runs.x.shape, bool(runs.solved.all())
+    (torch.Size([100, 8]), True)
     """
     keep = {keep} if isinstance(keep, str) else set(keep)
     if not keep <= set(KEEPABLE):

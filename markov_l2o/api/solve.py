@@ -24,6 +24,11 @@ def solve(
 
     It suits a handful of instances, and a first look. `theta` defaults to the problem's own instances. The other
     arguments are those of `Solver.solve`, which is far quicker to call, since each call here compiles anew.
+
+    >>> import markov_l2o as ml
+    >>> line = ml.problems.curve_fit(lambda t, p: p[0] * t + p[1], [0, 1, 2, 3], [1, 3, 5, 7], start=[0, 0])
+    >>> ml.solve(line).x.round(decimals=6).tolist()
+    [[2.0, 1.0]]
     """
     if (theta := problem.own_instances if theta is None else theta) is None:
         raise ValueError("this problem draws its θ from a program, so pass the instances to solve")

@@ -69,7 +69,11 @@ class Claim:
 
 @dataclass(frozen=True, repr=False)
 class Certificate(Mapping[str, Claim]):
-    """Claims, by name, that all hold with probability at least 1 − delta over the n certification problems."""
+    """Claims, by name, that all hold with probability at least 1 − delta over the n certification problems.
+
+    Print it for the claims in words, or read one as in `certificate["solved"].bound`. `method` names the kind of
+    bound, `about` tells what was certified, and `notes` holds any warnings.
+    """
 
     claims: dict[str, Claim]
     delta: float
@@ -99,6 +103,7 @@ class Certificate(Mapping[str, Claim]):
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Certificate":
+        """The certificate that `to_dict()` gave."""
         about = copy.deepcopy(data)
         claims = {name: Claim(**_replace(claim, None, math.inf)) for name, claim in about.pop("claims").items()}
         delta, n, method, notes = (about.pop(key) for key in ("delta", "n", "method", "notes"))

@@ -48,6 +48,7 @@ NAMED: dict[str, Question] = {
     )
 }
 DEFAULT = ("stopping_time", "solved", "rate", "convergence_conditions", "budget")
+"""The claims of a problem without constraints that is not a fit, unless others are asked for."""
 
 
 def as_question(claim: Askable) -> Question:

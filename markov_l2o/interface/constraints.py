@@ -32,7 +32,7 @@ class System(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """What `linear` returns."""
+    """The constraints lower ≤ matrix·x ≤ upper of a class of problems, as `linear` makes them."""
 
     matrix: Any
     lower: Any

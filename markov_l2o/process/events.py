@@ -14,8 +14,11 @@ from pyro.poutine import Trace
 from torch import Tensor
 
 from ..utils.errors import whole_number
+from ..utils.help import documented
 from .functionals import for_each_run, runs_of
 from .runs import Runs
+
+__all__ = ["Event", "bounded", "converged", "descent", "event", "infeasible", "relative_error", "solved", "unbounded"]
 
 RESTS = 30
 """Steps in a row that may leave x in place. In so many, halving a step covers nine orders of magnitude."""
@@ -23,10 +26,10 @@ RESTS = 30
 
 @dataclass(frozen=True)
 class Event:
-    """A truth value for each run. `keep` lists what the runs must have kept.
+    """A set of trajectories. Called on runs or on a trace, it tells for each run whether it lies inside.
 
-    `needs_descent` tells training that only a run whose loss falls at every step is inside. With
-    `counts_proofs`, a run that proved that there is no solution may be inside.
+    `keep` lists what the runs must have kept. `needs_descent` tells training that only a run whose loss falls at every
+    step is inside. With `counts_proofs`, a run that proved that there is no solution may be inside.
     """
 
     name: str
@@ -63,7 +66,12 @@ class Event:
 
 def event(*, keep: Sequence[str] = ()) -> Callable[[Callable[[Runs], Any]], Event]:
     """Decorate a function of one run that returns True or False. The run is as for `ml.functional`."""
-    return lambda function: Event(function.__name__, for_each_run(function, torch.bool), ("x", "theta", *keep))
+
+    def decorate(function: Callable[[Runs], Any]) -> Event:
+        made = Event(function.__name__, for_each_run(function, torch.bool), ("x", "theta", *keep))
+        return documented(made, function.__doc__)
+
+    return decorate
 
 
 def _condition(name: str, constant: float, holds: Callable[[dict[str, Tensor]], Tensor]) -> Event:
@@ -73,12 +81,18 @@ def _condition(name: str, constant: float, holds: Callable[[dict[str, Tensor]], 
 
 
 def descent(a: float) -> Event:
-    """A_desc: ℓ_{t+1} + a·d_t² ≤ ℓ_t + s at every step, where s is 16 units of rounding in ℓ_t."""
+    """A_desc: each move lowers the loss ℓ by at least `a` times its squared length d².
+
+    That is ℓ_{t+1} + a·d_t² ≤ ℓ_t + s at every step, where s is 16 units of rounding in ℓ_t.
+    """
     return replace(_condition("descent", a, lambda stats: stats["descent"] >= a), needs_descent=True)
 
 
 def relative_error(b: float, rests: int = RESTS) -> Event:
-    """A_rerr: ‖v_{t+1}‖ ≤ b·d_t at every move, and x rests at most `rests` steps in a row unless v is zero."""
+    """A_rerr: each move is long enough for the shortest subgradient v that it leads to.
+
+    That is ‖v_{t+1}‖ ≤ b·‖x_{t+1} − x_t‖, and x rests at most `rests` steps in a row unless v is zero.
+    """
     rests = whole_number("rests", rests, 0)
     return _condition(
         "relative_error", b, lambda stats: (stats["relative_error"] <= b) & (stats["longest_rest"] <= rests)
@@ -86,20 +100,21 @@ def relative_error(b: float, rests: int = RESTS) -> Event:
 
 
 def bounded(radius: float) -> Event:
-    """A_bd: ‖x_t − x_0‖ ≤ radius at every step."""
+    """A_bd: the run stays within `radius` of the problem's start."""
     return _condition("bounded", radius, lambda stats: stats["radius"] <= radius)
 
 
 def converged(tolerance: float) -> Event:
-    """A_conv: ‖v_S‖ ≤ tolerance."""
+    """A_conv: at the run's last step, the shortest subgradient has a norm of at most `tolerance`."""
     return _condition("converged", tolerance, lambda stats: stats["stationarity"] <= tolerance)
 
 
-solved = Event("solved", lambda runs: runs.solved)
-"""The run met the stopping rule within t_max steps."""
-
-infeasible = Event("infeasible", lambda runs: runs.infeasible, counts_proofs=True)
-"""The run proved that no point meets the constraints."""
-
-unbounded = Event("unbounded", lambda runs: runs.unbounded, counts_proofs=True)
-"""The run proved that the loss falls without end."""
+solved = documented(Event("solved", lambda runs: runs.solved), "The run met the stopping rule within t_max steps.")
+infeasible = documented(
+    Event("infeasible", lambda runs: runs.infeasible, counts_proofs=True),
+    "The run proved that no point meets the constraints.",
+)
+unbounded = documented(
+    Event("unbounded", lambda runs: runs.unbounded, counts_proofs=True),
+    "The run proved that the loss falls without end.",
+)

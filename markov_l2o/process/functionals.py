@@ -10,7 +10,10 @@ from pyro.poutine import Trace
 from torch import Tensor
 
 from ..utils.errors import blaming
+from ..utils.help import documented
 from .runs import Runs, Setting
+
+__all__ = ["Functional", "functional", "oracle_calls", "rate", "steps_within", "stopping_time"]
 
 
 def runs_of(source: Runs | Trace) -> Runs:
@@ -79,23 +82,27 @@ def functional(low: float, high: float, *, keep: Sequence[str] = ()) -> Callable
                 )
             return values
 
-        return Functional(function.__name__, of, lambda _: (low, high), ("x", "theta", *keep), function)
+        made = Functional(function.__name__, of, lambda _: (low, high), ("x", "theta", *keep), function)
+        return documented(made, function.__doc__)
 
     return decorate
 
 
-stopping_time = Functional(
-    "stopping_time", lambda runs: runs.stopping_time, lambda setting: (0, setting.t_max), counts_proofs=True
+stopping_time = documented(
+    Functional("stopping_time", lambda runs: runs.stopping_time, lambda s: (0, s.t_max), counts_proofs=True),
+    "min(τ, t_max): the steps until the stopping rule is met. A run that fails counts as `t_max`.",
 )
-"""min(τ, t_max): the steps until the stopping rule is met. A run that fails counts as `t_max`."""
+rate = documented(
+    Functional("rate", lambda runs: runs.rate, lambda _: (0, 1)),
+    """The factor by which a step cuts the gap to the solution: min(1, (gap at τ / gap at 0)^(1/τ)).
 
-rate = Functional("rate", lambda runs: runs.rate, lambda _: (0, 1))
-"""min(1, (gap at τ / gap at 0)^(1/τ)). It is 1 for a failed run, and for one that took no step."""
-
-oracle_calls = Functional(
-    "oracle_calls", lambda runs: runs.oracle_calls, lambda s: (0, s.most_calls), counts_proofs=True
+    It is 1 for a failed run, and for one that took no step.
+    """,
 )
-"""The points at which the algorithm asked for the loss or the gradient, those in `init` included."""
+oracle_calls = documented(
+    Functional("oracle_calls", lambda runs: runs.oracle_calls, lambda s: (0, s.most_calls), counts_proofs=True),
+    "The points at which the algorithm asked for the loss or the gradient, those in `init` included.",
+)
 
 
 def steps_within(event: Any, penalty: float = 1.0) -> Functional:

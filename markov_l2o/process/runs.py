@@ -69,7 +69,10 @@ def _kept(name: str, doc: str) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Runs:
-    """The first axis of everything counts runs, and `runs[i]` is one run. Curves hold their last value after a stop."""
+    """Finished runs of one algorithm, as `ml.sample` and a trace of `ml.model` give them.
+
+    The first axis of everything counts runs, and `runs[i]` is one run. Curves hold their last value after a stop.
+    """
 
     setting: Setting
     stats: Stats

@@ -31,7 +31,8 @@ class CoordinatewiseNetwork(Algorithm):
     def network(self) -> nn.Module:
         with Stream(0):
             first, last = (nn.Linear(*sizes, dtype=torch.float64) for sizes in ((4, self.width), (self.width, 2)))
-        nn.init.zeros_(last.weight), nn.init.zeros_(last.bias)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
         return nn.Sequential(first, nn.Tanh(), last)
 
     def prior(self, problem: Problem) -> Alpha:
