@@ -37,4 +37,5 @@ def main(folder=None, photo=None):
     assert engine == "native" and solution.solved.double().mean() > 0.9
 
 
-main(*sys.argv[1:] if __name__ == "__main__" else ())
+if __name__ == "__main__":
+    main(*sys.argv[1:])

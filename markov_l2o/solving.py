@@ -1,4 +1,4 @@
-"""Solving given instances, and telling whether they contradict the certificate."""
+"""Solving given instances: one alone in microseconds, or a batch on all cores."""
 
 import hashlib
 import warnings
@@ -6,13 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from . import bounds
-from .certificates.certificate import Certificate, percent
+from .certificates.certificate import Certificate
+from .certificates.drift import drift
 from .engine.kernel import Kernel
 from .engine.rollout import Batch
 from .engine.single import Single
@@ -26,11 +24,6 @@ from .solution import Solution
 from .utils import trees
 from .utils.errors import caller_level, whole_number
 from .utils.isolation import derive, plain_torch
-
-FALSE_ALARMS = 1e-3
-"""The chance that a batch from the certified distribution is reported as drifted, if the certificate holds."""
-
-_MOST_TESTED = 20_000
 
 
 class Solving:
@@ -83,31 +76,24 @@ class Solving:
         seeds = _own_seeds(data, seed) if self._is_random else 0
         runs = run(self.kernel, Batch(data, n, seeds, start=points, horizon=horizon), ["x"])
         caveat, warning = self._caveat(start, horizon, runs.steps, runs.stats["status"]), None
-        if (
-            axes
-            and caveat is None
-            and self.certificate is not None
-            and (warning := _drift(self._with_data(runs), self.certificate))
-        ):
+        if axes and caveat is None and self.certificate is not None:
+            warning = drift(self._with_data(runs), self.certificate)
+        if warning:
             warnings.warn(warning, stacklevel=caller_level())
         extras = {name: runs.stats[name] for name in LAST_ONLY if name in runs.stats}
         if "covariance" in extras:
             extras["covariance"][~runs.solved] = torch.nan
         x = {key: part for key, part in runs.x.items() if key != AUXILIARY} if isinstance(runs.x, dict) else runs.x
         fields = (x, runs.final_loss, runs.steps, runs.stats["status"]), extras
-        results, extras = trees.apply(lambda leaf: leaf.reshape((*axes, *leaf.shape[1:])), fields)
-        return Solution(
-            results[0], results[1], results[2], results[3], warning, runs.error, caveat, extras, self.problem.shapes
-        )
+        (x, loss, steps, status), extras = trees.apply(lambda leaf: leaf.reshape((*axes, *leaf.shape[1:])), fields)
+        return Solution(x, loss, steps, status, warning, runs.error, caveat, extras, self.problem.shapes)
 
     def _with_data(self, runs: Runs) -> Runs:
-        """Less those that missing data ended at once, such as empty voxels, which learning leaves out too."""
+        """The runs less those that missing data ended at once, such as empty voxels, which learning leaves out too."""
         empty = runs.diverged & (runs.steps == 0)
-        return (
-            Runs(runs.setting, {name: runs.stats[name][~empty] for name in ("status", "steps")})
-            if self.problem.missing and empty.any()
-            else runs
-        )
+        if not self.problem.missing or not empty.any():
+            return runs
+        return Runs(runs.setting, {name: runs.stats[name][~empty] for name in ("status", "steps")})
 
     def _caveat(self, start: Any, horizon: int, steps: Tensor, status: Tensor) -> str | None:
         """A limit that changed no run leaves the runs that were certified."""
@@ -143,32 +129,3 @@ def _own_seeds(data: Theta, seed: int) -> list[int]:
         copies[digest := hashlib.blake2b(row, digest_size=16).digest()] += 1
         seeds.append(derive("solve", seed, digest, copies[digest]))
     return seeds
-
-
-def _drift(runs: Runs, certificate: Certificate) -> str | None:
-    if not len(runs) or not (findings := contradiction(runs, certificate)):
-        return None
-    return (
-        f"These {len(runs):,} problems contradict the certificate: {findings}. "
-        "They have probably drifted from the certified distribution; learn again on recent ones."
-    )
-
-
-def _least_mean(times: NDArray[np.float64], t_max: int) -> float:
-    """A lower bound on the mean. The batch may be sorted, so it is shuffled."""
-    shuffled = np.random.default_rng(0).permutation(times)[:_MOST_TESTED]
-    return t_max * (1 - bounds.betting(1 - shuffled / t_max, FALSE_ALARMS / 2))
-
-
-def contradiction(runs: Runs, certificate: Certificate) -> str:
-    """How the runs contradict the claims on the stopping time and the share solved, if they do."""
-    n, t_max, findings = len(runs), runs.setting.t_max, []
-    if "stopping_time" in certificate:
-        times, bound = runs.stopping_time.numpy(), certificate["stopping_time"].bound
-        if times.mean() > bound and _least_mean(times, t_max) > bound:
-            findings.append(f"they took {times.mean():.4g} steps on average, against at most {bound:.4g}")
-    if "solved" in certificate:
-        solved, bound = int(runs.solved.sum()), certificate["solved"].bound
-        if solved < bound * n and bounds.clopper_pearson(solved, n, FALSE_ALARMS / 2) < bound:
-            findings.append(f"{solved / n:.1%} were solved, against at least {percent(bound)}")
-    return " and ".join(findings)

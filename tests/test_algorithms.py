@@ -1,7 +1,5 @@
 """Each algorithm against an outside implementation or solver."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import scipy.optimize
@@ -203,7 +201,7 @@ def test_the_low_rank_basis_is_orthonormal_and_begins_with_the_most_curved_eigen
     problem = ml.Problem(
         {"c": torch.arange(4.0)}, lambda x, _: x @ hessian @ x / 2, start=ends[0], stop=ml.stop.never(), t_max=1
     )
-    examples = SimpleNamespace(start=0 * ends, end=ends, gradients=lambda x: x @ hessian)
+    examples = ml.Examples(start=0 * ends, end=ends, gradients=lambda x: x @ hessian)
     alpha = (basis := ml.algorithms.LowRank(rank=3)).calibrate(problem, examples)
     q = basis.rotated(alpha, problem, identity)
     torch.testing.assert_close(basis.unrotated(alpha, problem, q), identity)

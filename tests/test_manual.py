@@ -25,9 +25,10 @@ def scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example_passes_its_own_checks(example):
+def test_an_example_passes_its_own_checks(example, monkeypatch):
     assert "assert " in example.read_text("utf-8")
-    runpy.run_path(str(example), run_name="__main__" if example.stem == "cluster" else example.stem)
+    monkeypatch.setattr(sys, "argv", [str(example)])
+    runpy.run_path(str(example), run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)

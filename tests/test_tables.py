@@ -50,6 +50,8 @@ def test_a_table_gives_the_clean_result(tmp_path, text):
         ("a,b,c\n", "no rows"),
         ("\n\n", "empty"),
         ("", "empty"),
+        (f"```csv\n{CLEAN}```\n", "row 5, holds nothing but '```'"),
+        (CLEAN + "\nMeasured at 25 °C,,,,\n", "row 5, holds nothing but 'Measured"),
         ("id,a,b,c\nx,1,2,3\ny,4,5,6\nz,1,1,2\nTotal,6,8,11\n", "row 5, holds the sums"),
     ],
 )

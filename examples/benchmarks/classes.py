@@ -1,4 +1,4 @@
-"""Classes of problems as users would bring them. The defaults were not designed for these."""
+"""Classes of problems as users would bring them. The last six were not used in development."""
 
 import pyro
 import pyro.distributions as dist
@@ -222,7 +222,7 @@ def inverse_kinematics():
 
 
 def optimal_transport():
-    """The semi-dual of entropic transport between two histograms of 24 bins. Held out from all tuning."""
+    """The semi-dual of entropic transport between two histograms of 24 bins."""
     places = torch.linspace(0, 1, 24, dtype=torch.float64)
     costs = (places[:, None] - places).square() / 0.02
 
@@ -236,7 +236,7 @@ def optimal_transport():
 
 
 def membrane():
-    """A stiffening membrane of 12 × 12 nodes under a smooth load, above an obstacle. Held out from all tuning."""
+    """A stiffening membrane of 12 × 12 nodes under a smooth load, above an obstacle."""
     modes = torch.outer(torch.linspace(0, 1, 12), torch.arange(1.0, 4)).mul(torch.pi).sin().double()
 
     def loss(u, theta):
@@ -249,7 +249,7 @@ def membrane():
 
 
 def localisation():
-    """A receiver's place and clock offset from noisy ranges to eight beacons. Held out from all tuning."""
+    """A receiver's place and clock offset from noisy ranges to eight beacons."""
     beacons = fixed(7, 8, 3) * torch.tensor([100.0, 100.0, 15.0]) + torch.tensor([0.0, 0.0, 40.0])
 
     def ranges(x):
@@ -263,4 +263,4 @@ def localisation():
 
 ALL = [ridge, logistic, sparse_logistic, steering, bounded_control, peaks, poisson_deconvolution, robust_group_lasso]
 ALL += [phase_retrieval, random_least_squares, huber_tracking, unmixing, inverse_kinematics]
-HELD_OUT = [optimal_transport, membrane, localisation]
+ALL += [optimal_transport, membrane, localisation]

@@ -5,7 +5,6 @@ three were not used in development.
 """
 
 import sys
-import time
 from functools import partial
 
 import daqp
@@ -14,7 +13,7 @@ import osqp
 import scipy.sparse as sparse
 import torch
 from classes import fixed, normal
-from timing import best_time, header, row
+from timing import best_time, header, one_by_one, row
 
 import markov_l2o as ml
 from markov_l2o.problems import quadratic_programs as built_in
@@ -84,15 +83,9 @@ def changing(vectors, names):
 
 
 def timed(solve, instances):
-    """The microseconds of each call in the quicker of two passes, and the results of a pass that is not timed."""
-
-    def microseconds(instance):
-        start = time.perf_counter()
-        solve(instance)
-        return 1e6 * (time.perf_counter() - start)
-
+    """The microseconds of each call, and the results of a first pass that is not timed."""
     results = [solve(instance) for instance in instances]
-    return min((np.array([microseconds(instance) for instance in instances]) for _ in range(2)), key=np.sum), results
+    return one_by_one(solve, instances), results
 
 
 def with_osqp(p, a, vectors):
@@ -136,20 +129,20 @@ def benchmark(name):
     daqp_times, answers = min((with_daqp(p, a, vectors, warm) for warm in (True, False)), key=lambda r: r[0].mean())
     ours, solutions = timed(solver.solve, instances)
     error = max(np.abs(s.x.numpy().ravel() - x).max() for s, x in zip(solutions, answers, strict=True) if s.solved)
+    classical = solver.time(ml.algorithms.ADMM(hessian=torch.from_numpy(p)) if problem.constraints else None)
     details = solver.certificate["budget"].details
     budget = dict(zip(details["levels"], details["budgets"], strict=True)).get(0.999, "")
     ratios = ours.mean() / daqp_times.mean(), np.quantile(ours, 0.99) / np.quantile(daqp_times, 0.99)
     times = ours.mean(), np.quantile(ours, 0.99), osqp_times.mean(), ours.mean() / osqp_times.mean(), daqp_times.mean()
-    row(name, *times, *ratios, budget, float(np.quantile(iterations, 0.99)), f"{error:.0e}", learning)
+    steps = budget, float(np.quantile(iterations, 0.99))
+    row(name, *times, *ratios, *steps, f"{error:.0e}", 1 / classical.speed_up, learning)
     return ratios
 
 
 if __name__ == "__main__":
     columns = "Ours: mean, µs", "99th percentile", "OSQP: mean", "Ratio", "DAQP: mean", "Ratio", "Ratio at the 99th"
-    header("Class", *columns, "99.9% budget", "OSQP's 99th, iterations", "Largest difference from DAQP", "Learning, s")
+    others = "99.9% budget", "OSQP's 99th, iterations", "Largest difference from DAQP", "Over classical", "Learning, s"
+    header("Class", *columns, *others)
     ratios = [benchmark(name) for name in sys.argv[1:] or ORDER]
-    print(
-        "\nGeometric mean over DAQP, of the first four: {:.2f}, and {:.2f} at the 99th percentile".format(
-            *np.exp(np.log(ratios[:4]).mean(0))
-        )
-    )
+    mean, tail = np.exp(np.log(ratios[:4]).mean(0))
+    print(f"\nGeometric mean over DAQP, of the first four: {mean:.2f}, and {tail:.2f} at the 99th percentile")

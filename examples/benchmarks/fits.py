@@ -16,25 +16,26 @@ import markov_l2o as ml
 from markov_l2o.problems import curves
 
 N, FOR_SCIPY = 100_000, 1000
+(U, V), B = curves.PIXELS.numpy(), curves.B_VALUES.numpy()
 
 
 def model(name, function, x, low, high, noise, start, bounds=None):
+    """Noisy curves of `function(torch or NumPy, x, p)`, for p uniform from `low` to `high`; and SciPy's model."""
     low, high, x = (torch.as_tensor(part, dtype=torch.float64) for part in (low, high, x))
 
     def curve():
         return function(torch, x, low + (high - low) * uniform("truth", 0, 1, len(low))) + noise * normal("e", len(x))
 
-    return ml.problems.curve_fit(partial(function, torch), x, curve, start, bounds, name=name), partial(
-        function, np, x.numpy()
-    )
+    problem = ml.problems.curve_fit(partial(function, torch), x, curve, start, bounds, name=name)
+    return problem, partial(function, np, x.numpy())
 
 
-def spot(p, u=curves.PIXELS[0].numpy(), v=curves.PIXELS[1].numpy()):  # noqa: B008
-    return p[0] * np.exp(((u - p[1]) ** 2 + (v - p[2]) ** 2) * (-0.5 / p[3] ** 2)) + p[4]
+def spot(p):
+    return p[0] * np.exp(((U - p[1]) ** 2 + (V - p[2]) ** 2) * (-0.5 / p[3] ** 2)) + p[4]
 
 
-def ivim(p, b=curves.B_VALUES.numpy()):  # noqa: B008
-    return p[0] * (p[1] * np.exp(-b * p[3]) + (1 - p[1]) * np.exp(-b * p[2]))
+def ivim(p):
+    return p[0] * (p[1] * np.exp(-B * p[3]) + (1 - p[1]) * np.exp(-B * p[2]))
 
 
 MODELS = {

@@ -7,7 +7,6 @@ import ctypes
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import classes
 import numpy as np
 import torch
 from sklearn.linear_model._cd_fast import enet_coordinate_descent_gram
-from timing import best_time, header, row
+from timing import best_time, header, one_by_one, row
 
 import markov_l2o as ml
 from markov_l2o.problems.catalogue import CATALOGUE
@@ -49,17 +48,6 @@ def coordinate_descent(problem, instances):
         peers = [partial(solve, tolerance, screening) for screening in (True, False)]
         if np.mean([is_solved(peers[0], theta) for theta in instances]) >= 0.95:
             return min(peers, key=lambda peer: one_by_one(peer, instances).mean())
-
-
-def one_by_one(solve, instances):
-    """The microseconds of each call, in the quicker of two passes."""
-
-    def timed(theta):
-        start = time.perf_counter()
-        solve(theta)
-        return 1e6 * (time.perf_counter() - start)
-
-    return min((np.array([timed(theta) for theta in instances]) for _ in range(2)), key=np.sum)
 
 
 def exported(solver, instances):

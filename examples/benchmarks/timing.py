@@ -5,6 +5,8 @@ import subprocess
 import sys
 import time
 
+import numpy as np
+
 
 def best_time(function, repeats=3):
     """The least of a few wall-clock times, and the last result."""
@@ -14,6 +16,17 @@ def best_time(function, repeats=3):
         result = function()
         times.append(time.perf_counter() - start)
     return min(times), result
+
+
+def one_by_one(solve, instances):
+    """The microseconds of each call, in the quicker of two passes."""
+
+    def microseconds(instance):
+        start = time.perf_counter()
+        solve(instance)
+        return 1e6 * (time.perf_counter() - start)
+
+    return min((np.array([microseconds(instance) for instance in instances]) for _ in range(2)), key=np.sum)
 
 
 def python(*arguments):
@@ -39,17 +52,11 @@ def header(*names):
     row(*["---"] * len(names))
 
 
+def _text(cell):
+    if not isinstance(cell, float):
+        return str(cell)
+    return f"{cell:.3g}" if cell < 1000 else f"{cell:,.0f}"
+
+
 def row(*cells):
-    print(
-        "| "
-        + " | ".join(
-            f"{cell:.3g}"
-            if isinstance(cell, float) and cell < 1000
-            else f"{cell:.0f}"
-            if isinstance(cell, float)
-            else str(cell)
-            for cell in cells
-        )
-        + " |",
-        flush=True,
-    )
+    print(f"| {' | '.join(map(_text, cells))} |", flush=True)

@@ -21,5 +21,5 @@ def benchmark(problem):
 
 if __name__ == "__main__":
     header("Class", "Chosen", "Learning, s", "Certified mean steps", "µs each", "Best classical", "Our time over its")
-    for make in [getattr(classes, name) for name in sys.argv[1:]] or classes.ALL + classes.HELD_OUT:
+    for make in [getattr(classes, name) for name in sys.argv[1:]] or classes.ALL:
         benchmark(make())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Array = NDArray[np.float64]
+Floats = NDArray[np.float64]
 
 ROUNDING = 1e-13
 """Relative margin on every bound. It covers the float64 error of evaluating the formula."""
@@ -19,7 +19,7 @@ def confidence_cost(delta: float) -> float:
     return -math.log(delta)
 
 
-def unit_values(values: ArrayLike) -> Array:
+def unit_values(values: ArrayLike) -> Floats:
     """`values` in float64, after checking that there are some and that all lie in [0, 1]."""
     array = np.asarray(values, dtype=np.float64)
     if array.size == 0 or not np.all((array >= 0) & (array <= 1)):

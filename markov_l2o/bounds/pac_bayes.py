@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .numerics import Array, confidence_cost, least_rejected, round_up, unit_values
+from .numerics import Floats, confidence_cost, least_rejected, round_up, unit_values
 
 GAMMAS = tuple(-math.expm1(-(2.0**j)) for j in range(-6, 4))
 """The ten values of γ that the default bound hedges over."""
@@ -42,7 +42,7 @@ def catoni(share: float, n: int, complexity: float, lam: float, delta: float) ->
     return round_up(math.expm1(-exponent) / math.expm1(-lam / n))
 
 
-def log_loss(values: ArrayLike, gamma: float) -> Array:
+def log_loss(values: ArrayLike, gamma: float) -> Floats:
     """−ln(1 − γX) for each X in [0, 1]. Its mean is G_γ."""
     if not 0 < gamma < 1:
         raise ValueError(f"gamma must lie strictly between 0 and 1, not {gamma}")

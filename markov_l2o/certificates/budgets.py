@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..bounds.numerics import Array
+from ..bounds.numerics import Floats
 from ..engine.memory import require_memory
 from ..process.functionals import Functional
 from ..process.runs import Runs, Setting
@@ -40,7 +40,7 @@ def _require_enough(question: "Quantile | ErrorQuantile", plan: Plan) -> None:
         )
 
 
-def _quantile(values: Array, p: float, evidence: Evidence, parts: int = 1) -> float:
+def _quantile(values: Floats, p: float, evidence: Evidence, parts: int = 1) -> float:
     """The least value that a share p of new runs is certified not to exceed. Nested tests spend δ once."""
     levels = np.append(np.unique(values[np.isfinite(values)]), math.inf)
 
@@ -54,11 +54,11 @@ def _steps(runs: Runs) -> Tensor:
     return torch.where(runs.finished, runs.stopping_time, math.inf)[None]
 
 
-def _seen(values: Array, p: float) -> float:
+def _seen(values: Floats, p: float) -> float:
     return float(np.quantile(values, p, method="inverted_cdf"))
 
 
-def _budget_claim(times: Array, budgets: dict[float, float], setting: Setting, evidence: Evidence) -> Claim:
+def _budget_claim(times: Floats, budgets: dict[float, float], setting: Setting, evidence: Evidence) -> Claim:
     """The claim that each share finishes within its budget. The first is the claim's `bound`."""
     (p, bound), *lower = budgets.items()
     statement = f"No budget up to {setting.t_max} steps is certified to solve {100 * p:.10g}% of problems."
@@ -103,7 +103,7 @@ class Quantile(Question):
         values = self.of(runs).double()
         return torch.where(runs.failed | ~values.isfinite(), math.inf, values)[None]
 
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+    def answer(self, values: Floats, setting: Setting, evidence: Evidence) -> Claim:
         bound = _quantile(values[0], self.p, evidence)
         claim = _budget_claim(values[0], {self.p: bound}, setting, evidence)
         if self.of is None:
@@ -139,7 +139,7 @@ class Budget(Question):
     def measure(self, runs: Runs, seed: int) -> Tensor:
         return _steps(runs)
 
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+    def answer(self, values: Floats, setting: Setting, evidence: Evidence) -> Claim:
         budgets = {p: _quantile(values[0], p, evidence, 2 ** (rank + 1)) for rank, p in enumerate(self.levels)}
         p = next((p for p, steps in budgets.items() if steps < math.inf), self.levels[-1])
         stated = [p, _USUAL_LEVEL] if p > _USUAL_LEVEL else [p]
@@ -166,7 +166,7 @@ class Band(Question):
     def measure(self, runs: Runs, seed: int) -> Tensor:
         return _steps(runs)
 
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+    def answer(self, values: Floats, setting: Setting, evidence: Evidence) -> Claim:
         times, parts = values[0], min(values.shape[1], setting.t_max + 1)
         steps = np.unique(times[np.isfinite(times)]).astype(int).tolist() or [setting.t_max]
         shares = [math.nextafter(1 - evidence.upper(times > t, None, True, parts), 0) for t in steps]
@@ -211,7 +211,7 @@ class ErrorQuantile(Question):
         curves = runs.padded(runs.setting.t_max + 1).residual.double()
         return torch.where(runs.diverged[:, None] | curves.isnan(), math.inf, curves).T
 
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+    def answer(self, values: Floats, setting: Setting, evidence: Evidence) -> Claim:
         curve: list[float] = []
         for t, row in enumerate(values):
             unchanged = t > 0 and np.array_equal(row, values[t - 1])

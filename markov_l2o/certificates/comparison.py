@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import bounds
-from ..bounds.numerics import Array
+from ..bounds.numerics import Floats
 from ..engine.kernel import Kernel
 from ..engine.rollout import Batch
 from ..process.functionals import oracle_calls
@@ -54,7 +54,7 @@ class SpeedUp(Question):
         ours = torch.where(runs.scores_worst(), runs.setting.most_calls, oracle_calls(runs))
         return torch.stack([ours, oracle_calls(theirs).nan_to_num(0)])
 
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+    def answer(self, values: Floats, setting: Setting, evidence: Evidence) -> Claim:
         readings, label = evidence.readings(values), self.baseline.algorithm.label()
         terms = setting.most_calls, evidence.delta, evidence.method.complexity
         ratio = max(bounds.cost_ratio(ours, theirs, *terms) for ours, theirs in readings)

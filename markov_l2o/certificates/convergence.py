@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..bounds.numerics import Array
+from ..bounds.numerics import Floats
 from ..process import events
 from ..process.events import Event
 from ..process.runs import Runs, Setting
@@ -92,7 +92,7 @@ class ConvergenceConditions(Average):
         outside = torch.stack([*(~event(runs) for event in self._events().values()), runs.failed])
         return torch.cat([outside.any(0, keepdim=True), outside]).double()
 
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+    def answer(self, values: Floats, setting: Setting, evidence: Evidence) -> Claim:
         assert self.tolerance is not None
         does = (
             f"give a run that ends with a gradient of at most {outwards(self.tolerance, upper=True, digits=3)}, and in "

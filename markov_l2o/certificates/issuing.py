@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..bounds.numerics import Array, confidence_cost
+from ..bounds.numerics import Floats, confidence_cost
 from ..engine.kernel import Kernel
 from ..engine.sampler import Sampler, theta_sampler
 from ..interface.algorithm import Algorithm
@@ -110,8 +110,8 @@ def as_questions(claims: Claims, problem: Problem, method: Method) -> dict[str, 
 class Measurements(NamedTuple):
     """Each question's values, the stopping times as shares of `t_max`, and what is needed to explain failures."""
 
-    values: dict[str, Array]
-    times: Array
+    values: dict[str, Floats]
+    times: Floats
     solved: int
     least_residual: float
     error: str | None
@@ -197,7 +197,7 @@ def side_by_side(parts: Sequence[Measurements]) -> Measurements:
     return _merged(parts, partial(np.stack, axis=-2))
 
 
-def _merged(parts: Sequence[Measurements], join: Callable[[list[Array]], Array]) -> Measurements:
+def _merged(parts: Sequence[Measurements], join: Callable[[list[Floats]], Floats]) -> Measurements:
     values = {name: join([part.values[name] for part in parts]) for name in parts[0].values}
     error = next((part.error for part in parts if part.error), None)
     return Measurements(

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import bounds
-from ..bounds.numerics import Array
+from ..bounds.numerics import Floats
 from .theorems import Hedged, Theorem
 
 
@@ -24,7 +24,7 @@ class Method(ABC):
     default_theorem: ClassVar[Theorem | None] = Hedged()
 
     @abstractmethod
-    def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
+    def upper(self, values: Floats, theorem: Theorem | None, delta: float, binary: bool) -> float:
         """An upper bound on the mean that holds with probability 1 − delta. `binary` is known before the data."""
 
     @abstractmethod
@@ -35,11 +35,11 @@ class Method(ABC):
         """What `upper` computes, in words."""
         return str(theorem or Hedged())
 
-    def mean(self, values: Array) -> float:
+    def mean(self, values: Floats) -> float:
         """The empirical mean of what `upper` bounds."""
         return float(values.mean())
 
-    def likeliest(self, values: Array) -> Array:
+    def likeliest(self, values: Floats) -> Floats:
         """The values of a single algorithm: the likeliest, if they are those of several."""
         return values
 
@@ -60,7 +60,7 @@ class Fresh(Method):
     weight: float = 1.0
     default_theorem: ClassVar[None] = None
 
-    def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
+    def upper(self, values: Floats, theorem: Theorem | None, delta: float, binary: bool) -> float:
         if theorem is not None:
             return OneDraw(0.0).upper(values, theorem, delta * self.weight, binary)
         if binary:
@@ -100,7 +100,7 @@ class OneDraw(Method):
     def complexity(self) -> float:
         return self.log_ratio
 
-    def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
+    def upper(self, values: Floats, theorem: Theorem | None, delta: float, binary: bool) -> float:
         theorem = theorem or Hedged()
         return theorem.bound(theorem.statistics(values).mean(-1), len(values), self.log_ratio, delta)
 
@@ -124,16 +124,16 @@ class PosteriorAverage(Method):
 class FinitePosterior(PosteriorAverage):
     """The posterior over a finite family, with these `weights`. Values have a row for each candidate."""
 
-    weights: Array
+    weights: Floats
 
-    def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
+    def upper(self, values: Floats, theorem: Theorem | None, delta: float, binary: bool) -> float:
         theorem = theorem or Hedged()
         return theorem.bound(theorem.statistics(values).mean(-1) @ self.weights, values.shape[-1], self.kl, delta)
 
-    def mean(self, values: Array) -> float:
+    def mean(self, values: Floats) -> float:
         return float(values.mean(-1) @ self.weights)
 
-    def likeliest(self, values: Array) -> Array:
+    def likeliest(self, values: Floats) -> Floats:
         return values[self.weights.argmax()]
 
     def record(self) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class ContinuousPosterior(PosteriorAverage):
     Those runs only estimate the posterior's mean of each statistic, so half of δ goes to bounding these means first.
     """
 
-    def upper(self, values: Array, theorem: Theorem | None, delta: float, binary: bool) -> float:
+    def upper(self, values: Floats, theorem: Theorem | None, delta: float, binary: bool) -> float:
         theorem = theorem or Hedged()
         limits = theorem.statistics(np.ones(1))[:, 0]
         scaled = (theorem.statistics(values) / limits[:, None]).clip(0, 1)
@@ -169,7 +169,7 @@ class Evidence:
     delta: float
     distinct: NDArray[np.bool_] | None = None
 
-    def readings(self, values: Array) -> list[Array]:
+    def readings(self, values: Floats) -> list[Floats]:
         return [values] if self.distinct is None else [values[..., self.distinct], values]
 
     def upper(self, values: NDArray[Any], theorem: Theorem | None, binary: bool, parts: int = 1) -> float:
@@ -177,5 +177,5 @@ class Evidence:
         readings = self.readings(values.astype(np.float64))
         return max(self.method.upper(reading, theorem, self.delta / parts, binary) for reading in readings)
 
-    def mean(self, values: Array) -> float:
+    def mean(self, values: Floats) -> float:
         return self.method.mean(self.readings(values)[0])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..bounds.numerics import Array
+from ..bounds.numerics import Floats
 from ..interface.algorithm import Algorithm
 from ..process.reference import RELATIVE, Reference
 from ..process.runs import Runs, Setting
@@ -60,7 +60,7 @@ class Quality(Question):
         best = self.reference.solve(runs.theta, derive(seed, "reference"))
         return (runs.failed | (runs.final_loss > best.limit(self.tolerance))).double()[None]
 
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+    def answer(self, values: Floats, setting: Setting, evidence: Evidence) -> Claim:
         assert self.algorithm is not None
         does = (
             f"get an answer as good as the reference's, which is the best of {self.starts} runs of "

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
-from ..bounds.numerics import Array
+from ..bounds.numerics import Floats
 from ..engine.kernel import Kernel
 from ..process import events, functionals
 from ..process.events import Event
@@ -81,7 +81,7 @@ class Question(ABC):
         """The numbers that the answer needs, with a column for each run."""
 
     @abstractmethod
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+    def answer(self, values: Floats, setting: Setting, evidence: Evidence) -> Claim:
         """The claim, from what `measure` gave for all the certification problems."""
 
 
@@ -181,7 +181,7 @@ class Mean(Average):
     def measure(self, runs: Runs, seed: int) -> Tensor:
         return self.functional.scaled(runs)[None]
 
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+    def answer(self, values: Floats, setting: Setting, evidence: Evidence) -> Claim:
         low, high = self.functional.limits(setting)
         upper = self.in_units(evidence.upper(values[0], self.theorem, False), setting)
         bound = min(math.nextafter(upper, math.inf), float(high))
@@ -223,7 +223,7 @@ class Share(Average):
     def measure(self, runs: Runs, seed: int) -> Tensor:
         return self.event.scaled(runs)[None]
 
-    def answer(self, values: Array, setting: Setting, evidence: Evidence) -> Claim:
+    def answer(self, values: Floats, setting: Setting, evidence: Evidence) -> Claim:
         words = {
             events.solved: "are solved",
             events.infeasible: "are proved infeasible",
@@ -235,7 +235,7 @@ class Share(Average):
         return share_claim(values[0], self.theorem, evidence, does)
 
 
-def share_claim(outside: Array, theorem: Theorem | None, evidence: Evidence, does: str) -> Claim:
+def share_claim(outside: Floats, theorem: Theorem | None, evidence: Evidence, does: str) -> Claim:
     """The claim that a share of problems `does` something, from a 1 for each run that does not."""
     bound = max(math.nextafter(1 - evidence.upper(outside, theorem, True), 0), 0.0)
     share, name = 1 - evidence.mean(outside), evidence.method.bound_name(theorem, True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import bounds
-from ..bounds.numerics import Array, confidence_cost
+from ..bounds.numerics import Floats, confidence_cost
 
 EXPECTED_COMPLEXITY = 1.0
 """The KL that free parameters are tuned for."""
@@ -23,18 +23,18 @@ class Theorem(ABC):
     """A bound on a mean, together with the factor that makes SVI minimise that bound."""
 
     @abstractmethod
-    def settled(self, pilot: Array | None, n: int, delta: float, span: float) -> "Theorem":
+    def settled(self, pilot: Floats | None, n: int, delta: float, span: float) -> "Theorem":
         """This theorem with nothing left to choose. `span` is the length of the functional's range."""
 
     @abstractmethod
-    def bound(self, means: Array, n: int, complexity: float, delta: float) -> float:
+    def bound(self, means: Floats, n: int, complexity: float, delta: float) -> float:
         """The bound on E X, from the mean of each statistic."""
 
     @abstractmethod
-    def log_factor(self, values: Array, n: int) -> Array:
+    def log_factor(self, values: Floats, n: int) -> Floats:
         """Each run's factor in the model whose ELBO is, up to a monotone map, minus the bound."""
 
-    def statistics(self, values: Array) -> Array:
+    def statistics(self, values: Floats) -> Floats:
         """The statistics along a new first axis. Each is 0 at X = 0, increasing and convex."""
         return values[None]
 
@@ -48,20 +48,20 @@ class Hedged(Theorem):
 
     gamma: float | None = None
 
-    def settled(self, pilot: Array | None, n: int, delta: float, span: float) -> "Hedged":
+    def settled(self, pilot: Floats | None, n: int, delta: float, span: float) -> "Hedged":
         if self.gamma is not None or pilot is None:
             return self
         # One failure is added, since a small pilot can miss those that the certification set will hold.
         padded = np.append(np.resize(pilot, min(n, _MOST_FOR_TUNING)), 1.0)
         return Hedged(bounds.best_gamma(padded, n, EXPECTED_COMPLEXITY, delta))
 
-    def statistics(self, values: Array) -> Array:
+    def statistics(self, values: Floats) -> Floats:
         return np.stack([bounds.log_loss(values, gamma) for gamma in bounds.hedge(self.gamma)[0]])
 
-    def bound(self, means: Array, n: int, complexity: float, delta: float) -> float:
+    def bound(self, means: Floats, n: int, complexity: float, delta: float) -> float:
         return bounds.hedged(means, *bounds.hedge(self.gamma), n, complexity, delta)
 
-    def log_factor(self, values: Array, n: int) -> Array:
+    def log_factor(self, values: Floats, n: int) -> Floats:
         return -bounds.log_loss(values, self.gamma or 0.5)
 
     def __str__(self) -> str:
@@ -75,14 +75,14 @@ class Hoeffding(Theorem):
     lam: float | None = None
     span: float = 1.0
 
-    def settled(self, pilot: Array | None, n: int, delta: float, span: float) -> "Hoeffding":
+    def settled(self, pilot: Floats | None, n: int, delta: float, span: float) -> "Hoeffding":
         best = math.sqrt(2 * n * (EXPECTED_COMPLEXITY + confidence_cost(delta))) / span
         return Hoeffding(best if self.lam is None else self.lam, span)
 
-    def bound(self, means: Array, n: int, complexity: float, delta: float) -> float:
+    def bound(self, means: Floats, n: int, complexity: float, delta: float) -> float:
         return bounds.hoeffding(means[0], 1.0, n, complexity, _chosen(self.lam) * self.span, delta)
 
-    def log_factor(self, values: Array, n: int) -> Array:
+    def log_factor(self, values: Floats, n: int) -> Floats:
         return -_chosen(self.lam) * self.span / n * values
 
     def __str__(self) -> str:
@@ -98,14 +98,14 @@ class Catoni(Theorem):
 
     lam: float | None = None
 
-    def settled(self, pilot: Array | None, n: int, delta: float, span: float) -> "Catoni":
+    def settled(self, pilot: Floats | None, n: int, delta: float, span: float) -> "Catoni":
         gamma = Hedged().settled(pilot, n, delta, span).gamma or 0.5
         return self if self.lam is not None else Catoni(-n * math.log1p(-gamma))
 
-    def bound(self, means: Array, n: int, complexity: float, delta: float) -> float:
+    def bound(self, means: Floats, n: int, complexity: float, delta: float) -> float:
         return bounds.catoni(means[0], n, complexity, _chosen(self.lam), delta)
 
-    def log_factor(self, values: Array, n: int) -> Array:
+    def log_factor(self, values: Floats, n: int) -> Floats:
         return -_chosen(self.lam) / n * values
 
     def __str__(self) -> str:

@@ -9,6 +9,24 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from .options import (
+    AlgorithmOption,
+    BaselineOption,
+    ClaimsOption,
+    CountOption,
+    DataOption,
+    DeltaOption,
+    DeviceOption,
+    EngineOption,
+    IdsOption,
+    JsonOption,
+    OwnOption,
+    ProblemArgument,
+    QuantilesOption,
+    SchedulerOption,
+    SeedOption,
+)
+
 app = typer.Typer(
     help="Learn an optimization algorithm for a class of problems, and certify it.",
     add_completion=False,
@@ -18,37 +36,6 @@ app = typer.Typer(
 
 _USAGE_ERROR: Any = typer.BadParameter.__base__
 """Its home is Click or Typer itself, by Typer's version."""
-
-Problem = Annotated[str, typer.Argument(help="A name from `list`, or file.py:name.", show_default=False)]
-Algorithm = Annotated[str, typer.Option(help="A name from `list`, file.py:name, or a saved solver.")]
-Own = Annotated[
-    str | None, typer.Option("--class", help="file.py:name of the algorithm inside a saved solver, if it is yours.")
-]
-Data = Annotated[
-    Path | None, typer.Option(help="Instances in an .npz, .npy or CSV file, or pictures for the imaging problems.")
-]
-Ids = Annotated[
-    list[str] | None, typer.Option("--id", help="A column of a table that is no data. Repeat it for several.")
-]
-Count = Annotated[int | None, typer.Option("--n", help="The number of problems.")]
-Delta = Annotated[float, typer.Option(help="The certificate may be wrong with this probability.")]
-Seed = Annotated[int, typer.Option(help="The same seed gives the same result.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the certificate as JSON and nothing else.")]
-Device = Annotated[str, typer.Option(help="cpu or cuda.")]
-Engine = Annotated[str | None, typer.Option(help="native or torch. By default, the quicker for the problem.")]
-Scheduler = Annotated[str | None, typer.Option(help="The address of a Dask scheduler to run on.")]
-Claims = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--claim",
-        help="Certify these in place of the defaults: default, stopping_time, solved, rate, convergence_conditions, "
-        "budget, quality, oracle_calls, band, quantile:P, error_quantile:P, or file.py:name. Repeat it for several.",
-    ),
-]
-Baseline = Annotated[str | None, typer.Option(help="Also certify the speed-up over this algorithm.")]
-Quantiles = Annotated[
-    list[float] | None, typer.Option("--quantile", help="Also certify a budget for this share of problems.")
-]
 
 
 @app.command("list")
@@ -61,28 +48,28 @@ def list_names() -> None:
 
 @app.command()
 def learn(
-    problem: Problem,
+    problem: ProblemArgument,
     algorithm: Annotated[
         str | None, typer.Option(help="A name from `list`, or file.py:name. By default it is chosen.")
     ] = None,
-    data: Data = None,
-    ids: Ids = None,
+    data: DataOption = None,
+    ids: IdsOption = None,
     out: Annotated[Path | None, typer.Option(help="A folder for the solver, its certificate and a figure.")] = None,
     effort: Annotated[float, typer.Option(help="So many times the default work.")] = 1.0,
-    baseline: Baseline = None,
-    n: Count = None,
+    baseline: BaselineOption = None,
+    n: CountOption = None,
     n_prior: Annotated[int | None, typer.Option(help="The number of problems for the prior.")] = None,
-    delta: Delta = 0.05,
-    seed: Seed = 0,
-    claim: Claims = None,
-    quantile: Quantiles = None,
+    delta: DeltaOption = 0.05,
+    seed: SeedOption = 0,
+    claim: ClaimsOption = None,
+    quantile: QuantilesOption = None,
     objective: Annotated[
         str | None, typer.Option(help="stopping-time-theorem, rate-theorem or convergence-theorem.")
     ] = None,
-    json: Json = False,
-    device: Device = "cpu",
-    engine: Engine = None,
-    scheduler: Scheduler = None,
+    json: JsonOption = False,
+    device: DeviceOption = "cpu",
+    engine: EngineOption = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Learn a solver and print its certificate. With --out, running an interrupted command again resumes it."""
     from . import commands, names
@@ -107,21 +94,21 @@ def learn(
 
 @app.command()
 def certify(
-    problem: Problem,
-    algorithm: Algorithm,
-    own: Own = None,
-    data: Data = None,
-    ids: Ids = None,
-    n: Count = None,
-    delta: Delta = 0.05,
-    seed: Seed = 0,
-    claim: Claims = None,
-    quantile: Quantiles = None,
-    baseline: Baseline = None,
-    json: Json = False,
-    device: Device = "cpu",
-    engine: Engine = None,
-    scheduler: Scheduler = None,
+    problem: ProblemArgument,
+    algorithm: AlgorithmOption,
+    own: OwnOption = None,
+    data: DataOption = None,
+    ids: IdsOption = None,
+    n: CountOption = None,
+    delta: DeltaOption = 0.05,
+    seed: SeedOption = 0,
+    claim: ClaimsOption = None,
+    quantile: QuantilesOption = None,
+    baseline: BaselineOption = None,
+    json: JsonOption = False,
+    device: DeviceOption = "cpu",
+    engine: EngineOption = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Certify a fixed algorithm on fresh problems, or on held-out instances."""
     from . import commands, names
@@ -137,17 +124,17 @@ def certify(
 
 @app.command()
 def sample(
-    problem: Problem,
-    algorithm: Algorithm,
+    problem: ProblemArgument,
+    algorithm: AlgorithmOption,
     out: Annotated[Path, typer.Option(help="A NetCDF file for ArviZ.")],
-    own: Own = None,
-    data: Data = None,
-    ids: Ids = None,
-    n: Count = None,
-    seed: Seed = 0,
-    device: Device = "cpu",
-    engine: Engine = None,
-    scheduler: Scheduler = None,
+    own: OwnOption = None,
+    data: DataOption = None,
+    ids: IdsOption = None,
+    n: CountOption = None,
+    seed: SeedOption = 0,
+    device: DeviceOption = "cpu",
+    engine: EngineOption = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Sample trajectories."""
     from . import commands, names
@@ -170,16 +157,16 @@ def sample(
 
 @app.command()
 def solve(
-    problem: Problem,
-    algorithm: Algorithm,
+    problem: ProblemArgument,
+    algorithm: AlgorithmOption,
     data: Annotated[Path, typer.Option(help="Instances in an .npz, .npy or CSV file.")],
     out: Annotated[Path, typer.Option(help="An .npz, .npy or .csv file for the solutions.")],
-    own: Own = None,
-    ids: Ids = None,
+    own: OwnOption = None,
+    ids: IdsOption = None,
     max_steps: Annotated[int | None, typer.Option(help="A step limit in place of t_max.")] = None,
-    seed: Seed = 0,
-    device: Device = "cpu",
-    engine: Engine = None,
+    seed: SeedOption = 0,
+    device: DeviceOption = "cpu",
+    engine: EngineOption = None,
 ) -> None:
     """Solve instances."""
     from . import commands, names
@@ -193,12 +180,12 @@ def solve(
 
 @app.command()
 def export(
-    problem: Problem,
+    problem: ProblemArgument,
     algorithm: Annotated[str, typer.Option(help="A saved solver, or the folder that holds it.")],
     out: Annotated[Path, typer.Option(help="A folder for NAME.h, NAME.c and certificate.json.")],
-    own: Own = None,
-    data: Data = None,
-    ids: Ids = None,
+    own: OwnOption = None,
+    data: DataOption = None,
+    ids: IdsOption = None,
     name: Annotated[
         str | None, typer.Option(help="It starts the C function's name. By default, the problem's.")
     ] = None,
@@ -212,6 +199,7 @@ def export(
 
 
 def main() -> None:
+    """Run a command. An error becomes one line on standard error, and a status other than 0."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A Windows pipe cannot encode Greek letters.
             stream.reconfigure(errors="backslashreplace")

@@ -40,6 +40,7 @@ def running(scheduler: str | None) -> Iterator[Executor | None]:
 
 
 def show(stream: TextIO, as_json: bool, certificate: ml.Certificate) -> None:
+    """Print the certificate, in words or as JSON."""
     print(certificate.to_json() if as_json else printable(certificate.text(), stream), file=stream, flush=True)
 
 
@@ -132,6 +133,7 @@ def _figure(solver: ml.Solver, seed: int, **where: Any) -> Any:
 def certify(
     spec: str, algorithm: str, own: str | None, data: Data, baseline: str | None, **options: Any
 ) -> ml.Certificate:
+    """`ml.certify`, for a problem and algorithms that are given by name."""
     problem = names.problem(spec, data)
     rival = None if baseline is None else names.algorithm(baseline, problem)
     return ml.certify(
@@ -144,6 +146,7 @@ def certify(
 
 
 def sample(spec: str, algorithm: str, own: str | None, data: Data, out: Path, **options: Any) -> ml.Runs:
+    """`ml.sample`, with the runs written to `out` for ArviZ."""
     problem = names.problem(spec, data)
     chosen = names.algorithm(algorithm, problem, own)
     _prepare(out)
@@ -155,6 +158,7 @@ def sample(spec: str, algorithm: str, own: str | None, data: Data, out: Path, **
 def solve(
     spec: str, algorithm: str, own: str | None, data: Data, out: Path, seed: int, max_steps: int | None, **where: Any
 ) -> ml.Solution:
+    """Solve the instances in one file, and write their solutions to another."""
     problem = names.problem(spec)
     assert data.path is not None
     chosen, (theta, carried) = names.algorithm(algorithm, problem, own), data_files.read(data.path, problem, data.ids)
@@ -166,6 +170,7 @@ def solve(
 
 
 def export(spec: str, algorithm: str, own: str | None, data: Data, out: Path, name: str | None) -> list[Path]:
+    """Write a saved solver as C, and return the paths."""
     solver = names.algorithm(algorithm, names.problem(spec, data), own)
     if not isinstance(solver, ml.Solver):
         raise ValueError(f"{algorithm} has no certificate; export a solver that `markov-l2o learn --out` saved")

@@ -26,6 +26,7 @@ _OBJECTIVES: dict[str, Callable[[], Any]] = {
 
 
 def listing() -> str:
+    """The text of `markov-l2o list`."""
     problems = [f"  {name:<20}{entry.summary}" for name, entry in CATALOGUE.items()]
     learned, classical = ([f"  {name}" for name in names] for names in (LEARNED, CLASSICAL))
     return "\n".join(
@@ -72,11 +73,10 @@ def problem(spec: str, given: Data | None = None) -> Problem:
     if not isinstance(found, Problem):
         raise ValueError(f"{spec} is not an ml.Problem")
     found = found.replace(name=spec.rpartition(":")[2]) if found.name == "custom" else found
-    return (
-        found
-        if data is None
-        else found.replace(theta=found.conform(data_files.read(data, found, ids)[0], found.examples[0])[0])
-    )
+    if data is None:
+        return found
+    instances, _ = data_files.read(data, found, ids)
+    return found.replace(theta=found.conform(instances, found.examples[0])[0])
 
 
 def algorithm(spec: str, target: Problem, own: str | None = None) -> Algorithm | Solver:
@@ -94,6 +94,7 @@ def algorithm(spec: str, target: Problem, own: str | None = None) -> Algorithm |
 
 
 def claims(specs: list[str] | None, quantiles: list[float] | None) -> list[Any] | None:
+    """The argument `claims` that --claim and --quantile stand for."""
     if not specs and not quantiles:
         return None
     found: list[Any] = []
@@ -109,6 +110,7 @@ def claims(specs: list[str] | None, quantiles: list[float] | None) -> list[Any] 
 
 
 def objective(spec: str | None) -> Any:
+    """The objective that --objective names."""
     if spec is not None and spec not in _OBJECTIVES:
         raise ValueError(f"unknown objective {spec!r}; use one of {', '.join(_OBJECTIVES)}")
     return spec and _OBJECTIVES[spec]()

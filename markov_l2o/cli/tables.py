@@ -109,6 +109,15 @@ def _points(size: int, cells: pd.DataFrame, free: list[str]) -> list[str] | None
     return numeric if len(numeric) == size and not is_short else None
 
 
+def _ends_in_a_note(cells: pd.DataFrame) -> bool:
+    """Whether the last row has text in its first cell alone, where no other row is so bare.
+
+    Where others are, the file has instances with no data, such as the voxels outside a mask.
+    """
+    is_bare = (cells.iloc[:, 1:] == "").all(axis=1).to_numpy()
+    return cells.shape[1] > 1 and is_bare[-1] and not is_bare[:-1].any() and not _is_number(cells.iat[-1, 0])
+
+
 def _ends_in_totals(values: NDArray[Any]) -> bool:
     """Three rows that add up to a fourth, in three columns, do not do so by chance."""
     with np.errstate(invalid="ignore"):
@@ -116,9 +125,8 @@ def _ends_in_totals(values: NDArray[Any]) -> bool:
     return bool(len(values) > 3 and np.count_nonzero(sums) >= 3 and np.allclose(values[-1], sums, 1e-6, 0))
 
 
-def read(path: Path, shapes: Mapping[str, Sequence[int]], ids: Collection[str], x: Sequence[float] | None) -> Sheet:
-    """`ids` names columns that are not data. A first row of numbers is a header only if they are 0, 1, 2, … or `x`."""
-    cells, sizes = _cells(path), {key: math.prod(shape) for key, shape in shapes.items()}
+def _named(cells: pd.DataFrame, path: Path, sizes: Sequence[int], x: Sequence[float] | None) -> pd.DataFrame:
+    """The rows of data, under the header's names. A first row of numbers is a header only if it counts, or is `x`."""
     head = [cell.strip() for cell in cells.iloc[0]]
     numbers = [float(cell.replace(",", ".")) for cell in head if _is_number(cell)]
     headers = [
@@ -128,13 +136,16 @@ def read(path: Path, shapes: Mapping[str, Sequence[int]], ids: Collection[str], 
     ]
     is_axis = any(np.allclose(numbers, header, 1e-3, 0) for header in headers)
     if is_axis or 2 * len(numbers) < sum(cell.lower() not in _MISSING for cell in head):
-        cells = cells.iloc[1:].set_axis([name or f"column {i}" for i, name in enumerate(head, 1)], axis=1)
-    elif len(head) == sum(sizes.values()) and len(sizes) == 1:
-        cells = cells.set_axis([f"column {i}" for i in range(1, len(head) + 1)], axis=1)
-    else:
-        raise ValueError(
-            f"{path}, row {cells.index[0]}, holds numbers where the columns' names should be; add a header"
-        )
+        return cells.iloc[1:].set_axis([name or f"column {i}" for i, name in enumerate(head, 1)], axis=1)
+    if [len(head)] == sizes:
+        return cells.set_axis([f"column {i}" for i in range(1, len(head) + 1)], axis=1)
+    raise ValueError(f"{path}, row {cells.index[0]}, holds numbers where the columns' names should be; add a header")
+
+
+def read(path: Path, shapes: Mapping[str, Sequence[int]], ids: Collection[str], x: Sequence[float] | None) -> Sheet:
+    """The entries of θ with these `shapes`. `ids` names columns that are not data, and `x` is a curve's abscissa."""
+    cells, sizes = _cells(path), {key: math.prod(shape) for key, shape in shapes.items()}
+    cells = _named(cells, path, list(sizes.values()), x)
     names = list(cells.columns)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"{path} has more than one column {repeated[0]!r}; rename or drop the duplicates")
@@ -156,6 +167,11 @@ def read(path: Path, shapes: Mapping[str, Sequence[int]], ids: Collection[str], 
         )
     used = [name for columns in found.values() for name in columns or ()]
     values = _numbers(cells[used], path)
+    if _ends_in_a_note(cells):
+        raise ValueError(
+            f"{path}, row {cells.index[-1]}, holds nothing but {cells.iat[-1, 0]!r}, which may be a note and no "
+            "instance; delete that row, or write NA in its empty cells"
+        )
     if _ends_in_totals(values):
         raise ValueError(f"{path}, row {cells.index[-1]}, holds the sums of the rows above it; delete that row")
     parts = np.split(values, np.cumsum(list(sizes.values()))[:-1], axis=1)

@@ -64,7 +64,12 @@ def _power(z: Any, exponent: Any) -> Pair:
     if isinstance(exponent, int | float) and exponent in _WHOLE_POWERS:
         return z if exponent == 1 else _times(_power(z, exponent - 1), z)
     z = _pair(z if isinstance(z, Pair | Tensor) else torch.tensor(z, dtype=torch.complex128))
-    return _exp(_times(_log(Pair(z.real.real, z.real.imag) if z.real.is_complex() else z), exponent))
+    z = Pair(z.real.real, z.real.imag) if z.real.is_complex() else z
+    if isinstance(exponent, int | float) and exponent > 1:  # At 0 it is flat, but the logarithm's slope is infinite.
+        is_zero = (z.real == 0) & (z.imag == 0)
+        power = _exp(_times(_log(Pair(z.real.where(~is_zero, 1.0), z.imag)), exponent))
+        return Pair(*(part.where(~is_zero, 0.0) for part in power))
+    return _exp(_times(_log(z), exponent))
 
 
 def _sinh(z: Pair) -> Pair:

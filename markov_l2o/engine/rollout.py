@@ -104,7 +104,7 @@ def _start(kernel: Kernel, batch: Batch, runs: range, horizon: int) -> Start:
         alpha = {}
     elif batch.alpha is None:
         leaves = Draws(kernel.alpha, batch.n, batch.seeds).stretch(np.array(runs), 0)[1]
-        alpha = kernel.own(trees.unflatten([leaf[:, 0] for leaf in leaves], trees.flatten(kernel.alpha.example)[1]))
+        alpha = kernel.own(trees.like(kernel.alpha.example, [leaf[:, 0] for leaf in leaves]))
     else:
         alpha = trees.take(kernel.own(batch.alpha), rows)
     x = example.x if batch.start is None else batch.start[rows]

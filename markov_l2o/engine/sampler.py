@@ -71,7 +71,6 @@ class Sampler:
             trace, self._is_opaque = poutine.trace(self.run).get_trace(), self.reach().opaque
             self.sites = latent_sites(trace)
             self.example: Tree = trees.apply(torch.clone, trace.nodes["_RETURN"]["value"])
-            self._spec = trees.flatten(self.example)[1]
             values = [torch.as_tensor(site["value"]) for site in self.sites.values()]
             generators = self.reach().all_generators
             self.replayable = not draws_from(generators, lambda: self._given(*values)) and trees.same(
@@ -134,7 +133,7 @@ class Sampler:
         return () if result is None else trees.cast(result, self.dtype)
 
     def draw(self, n: int, seed: int) -> Tree:
-        return trees.unflatten(self.draw_leaves(n, seed), self._spec)
+        return trees.like(self.example, self.draw_leaves(n, seed))
 
     def draw_leaves(self, n: int, seed: int) -> Sequence[Tensor]:
         if not self.vectorised:
@@ -149,15 +148,15 @@ class Sampler:
         """The results for a batch of values at the sites."""
         columns = [values[name] for name in self.sites]
         if self.vectorised:
-            return trees.unflatten(self._mapped(columns), self._spec)
+            return trees.like(self.example, self._mapped(columns))
         with seeded(0):
-            return trees.stack([trees.unflatten(self._given(*row), self._spec) for row in zip(*columns, strict=True)])
+            return trees.stack([trees.like(self.example, self._given(*row)) for row in zip(*columns, strict=True)])
 
     def constants(self) -> dict[str, Tree]:
         """The entries of the result, a dict, that no site can affect."""
         if self._graph is None:
             return {}
-        fixed = trees.unflatten([value.constant is not None for value in self._graph.outputs], self._spec)
+        fixed = trees.like(self.example, [value.constant is not None for value in self._graph.outputs])
         return {key: part for key, part in self.example.items() if all(trees.leaves(fixed[key]))}
 
     def _mapped(self, columns: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -158,11 +158,11 @@ class Layout:
         return len(trees.leaves(self.carry[3:]))
 
     def begin(self, transition: Transition, device: torch.device, *leaves: Tensor) -> Sequence[Tensor]:
-        start = trees.unflatten(leaves, trees.flatten(self.start)[1])
+        start = trees.like(self.start, leaves)
         with transition.context(device):
             return trees.leaves(transition.begin(start)[0][:3])
 
     def step(self, transition: Transition, device: torch.device, *leaves: Tensor) -> Sequence[Tensor]:
-        carry, eta = trees.unflatten(leaves, trees.flatten((self.carry, self.eta))[1])
+        carry, eta = trees.like((self.carry, self.eta), leaves)
         with transition.context(device):
             return trees.leaves(transition.advance(carry, eta)[0][:3])

@@ -136,10 +136,8 @@ class Learner:
         """Run each algorithm that the method needs on all the certification problems."""
         parts, progress = [], partial(self.training.progress, "Certifying")
         for number, algorithm in enumerate(chosen.tested):
-            kernel, report = (
-                self.training.kernel(self.problem, algorithm),
-                part_of(progress, number, len(chosen.tested)),
-            )
+            kernel = self.training.kernel(self.problem, algorithm)
+            report = part_of(progress, number, len(chosen.tested))
             parts.append(certification.measure(kernel, self.data, self.training.executor, report))
         found = side_by_side(parts) if isinstance(chosen.method, FinitePosterior) else parts[0]
         return found, certification.certificate(found, kernel, chosen.method, self.data, self.request.seed)

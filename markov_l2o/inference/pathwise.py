@@ -168,7 +168,7 @@ class Pathwise:
             with seeded(0) if self._batched == self._flat else torch.inference_mode():
                 gradients, outcomes, *leaves = self._batched(*inputs)
             training.spent += self.seconds
-            self._carry = trees.unflatten(leaves, trees.flatten(self._carry)[1])
+            self._carry = trees.like(self._carry, leaves)
             return gradients.clone(), outcomes.clone()
 
     def _flat(self, *leaves: Tensor) -> Sequence[Tensor]:

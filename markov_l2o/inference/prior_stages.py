@@ -174,10 +174,8 @@ class PriorStages:
         stages, particles = max(round(size / breadth**2), 1), 2 * round(breadth * _PARTICLES / 2)
         particles //= 2 if len(version.loc) <= 3 else 1
         problems = min(max(runs // (stages * _STEPS_IN_A_STAGE * particles), 1), int(breadth * usual))
-        trained, deadline = (
-            replace(version, origin=version.origin or version, held=Scores.empty()),
-            self.training.spent + seconds,
-        )
+        trained = replace(version, origin=version.origin or version, held=Scores.empty())
+        deadline = self.training.spent + seconds
         for stage in range(stages):
             if (left := deadline - self.training.spent) <= 0:
                 break

@@ -65,7 +65,9 @@ def rotated_quadratics(dimension: int = 200, seed: int = 0) -> Problem:
     return _quadratics("rotated-quadratics", dimension, seed, rotated=True)
 
 
-def l1_least_squares(matrix: Tensor, theta: Callable[[], Theta], start: Tensor, t_max: int, **names: str) -> Problem:
+def l1_least_squares(
+    matrix: Tensor, theta: Callable[[], Theta], start: Tensor, t_max: int, *, name: str, description: str
+) -> Problem:
     """½‖matrix·x − b‖² + μ‖x‖₁, to a proximal residual of 1e-6 at step 1/‖matrix‖²."""
     smoothness = float(torch.linalg.matrix_norm(matrix, 2) ** 2)
     return Problem(
@@ -76,8 +78,8 @@ def l1_least_squares(matrix: Tensor, theta: Callable[[], Theta], start: Tensor, 
         t_max=t_max,
         penalty=penalties.l1("mu"),
         smoothness=smoothness,
-        name=names["name"],
-        description=names["description"],
+        name=name,
+        description=description,
     )
 
 

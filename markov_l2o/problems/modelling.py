@@ -12,7 +12,7 @@ from ..interface import constraints, stop
 from ..interface.instances import Theta
 from ..interface.problem import Problem
 from ..interface.shapes import AUXILIARY
-from .quadratic_programs import T_MAX, TOLERANCE
+from .quadratic_programs import T_MAX
 
 MAX_VARIABLES, MAX_ENTRIES = 2000, 20_000
 """After the reductions, the matrices are held dense. Each entry of a parameter is tried in turn."""
@@ -58,10 +58,8 @@ def _order(problem: Any, program: Any, reductions: Any, inverses: Any) -> np.nda
     solution = Solution("optimal", 0.0, {program.x.id: np.arange(1.0, program.x.size + 1)}, {}, {})
     for reduction, inverse in zip(reductions[::-1], inverses[::-1], strict=True):
         solution = reduction.invert(solution, inverse)
-    places = (
-        np.concatenate([np.ravel(solution.primal_vars[variable.id]) for variable in problem.variables()]).astype(int)
-        - 1
-    )
+    numbers = np.concatenate([np.ravel(solution.primal_vars[variable.id]) for variable in problem.variables()])
+    places = numbers.astype(int) - 1
     return np.concatenate([places, np.setdiff1d(np.arange(program.x.size), places)])
 
 
@@ -79,8 +77,28 @@ def _affine(base: Any, columns: list[Any], shape: tuple[int, ...]) -> Callable[[
     return lambda values: constant.index_add(0, targets.long(), weights * values[sources.long()]).reshape(shape)
 
 
+def _maps(program: Any, parameters: list[Any], order: np.ndarray) -> list[Callable[[Tensor], Tensor]]:
+    """P, q, the constant, A and b, as functions of the parameters' entries. The unknowns are put in this `order`."""
+    ends = np.cumsum([parameter.size for parameter in parameters])
+
+    def data(entries: np.ndarray) -> list[Any]:
+        """The five at these entries, each as one sparse row. The rows of A·x + b are zero, and then not negative."""
+        values = {p.id: part.reshape(p.shape) for p, part in zip(parameters, np.split(entries, ends[:-1]), strict=True)}
+        quadratic, linear, constant, matrix, offset = program.apply_parameters(values, quad_obj=True)
+        quadratic, matrix = scipy.sparse.csr_array(quadratic)[order][:, order], scipy.sparse.csr_array(matrix)[:, order]
+        parts = quadratic, linear[None, order], np.atleast_2d(constant), matrix, offset[None]
+        return [scipy.sparse.csr_array(scipy.sparse.coo_array(part).reshape(1, -1)) for part in parts]
+
+    n, m, count = program.x.size, program.cone_dims.zero + program.cone_dims.nonneg, int(ends[-1])
+    probes = zip(*(data(np.eye(1, count, j)[0]) for j in range(count)), strict=True)
+    return [
+        _affine(base, list(columns), shape)
+        for base, columns, shape in zip(data(np.zeros(count)), probes, [(n, n), (n,), (), (m, n), (m,)], strict=True)
+    ]
+
+
 def from_cvxpy(
-    problem: Any, theta: Any, *, tolerance: float = TOLERANCE, t_max: int = T_MAX, name: str = "cvxpy"
+    problem: Any, theta: Any, *, tolerance: float = stop.KKT_TOLERANCE, t_max: int = T_MAX, name: str = "cvxpy"
 ) -> Problem:
     """A parametrised CVXPY problem that reduces to a quadratic program.
 
@@ -92,27 +110,11 @@ def from_cvxpy(
     for leaf in (*parameters, *variables):
         if special := [key for key in ("symmetric", "PSD", "NSD", "diag", "sparsity") if leaf.attributes.get(key)]:
             raise ValueError(f"{leaf.name()} is declared {special[0]}, which is not supported; use a plain matrix")
-    if program.x.size > MAX_VARIABLES or (count := sum(parameter.size for parameter in parameters)) > MAX_ENTRIES:
+    if program.x.size > MAX_VARIABLES or sum(parameter.size for parameter in parameters) > MAX_ENTRIES:
         raise ValueError(f"the limits are {MAX_VARIABLES:,} variables after reduction, and {MAX_ENTRIES:,} parameters")
-    order, ends = (
-        _order(problem, program, reductions, inverses),
-        np.cumsum([parameter.size for parameter in parameters]),
-    )
-
-    def data(entries: np.ndarray) -> list[Any]:
-        """P, q, the constant, A and b, each as one sparse row. The rows of A·x + b are zero, and then not negative."""
-        values = {p.id: part.reshape(p.shape) for p, part in zip(parameters, np.split(entries, ends[:-1]), strict=True)}
-        quadratic, linear, constant, matrix, offset = program.apply_parameters(values, quad_obj=True)
-        quadratic, matrix = scipy.sparse.csr_array(quadratic)[order][:, order], scipy.sparse.csr_array(matrix)[:, order]
-        parts = quadratic, linear[None, order], np.atleast_2d(constant), matrix, offset[None]
-        return [scipy.sparse.csr_array(scipy.sparse.coo_array(part).reshape(1, -1)) for part in parts]
-
-    n, m, zero = program.x.size, program.cone_dims.zero + program.cone_dims.nonneg, np.zeros(count)
-    probes = zip(*(data(np.eye(1, count, j)[0]) for j in range(count)), strict=True)
-    maps = [
-        _affine(base, list(columns), shape)
-        for base, columns, shape in zip(data(zero), probes, [(n, n), (n,), (), (m, n), (m,)], strict=True)
-    ]
+    order = _order(problem, program, reductions, inverses)
+    maps = _maps(program, parameters, order)
+    n, m = program.x.size, program.cone_dims.zero + program.cone_dims.nonneg
     names, is_equality = [parameter.name() for parameter in parameters], torch.arange(m) < program.cone_dims.zero
     start = {variable.name(): torch.zeros(variable.shape) for variable in variables}
     start |= {AUXILIARY: torch.zeros(extra)} if (extra := n - sum(variable.size for variable in variables)) else {}
@@ -134,17 +136,11 @@ def from_cvxpy(
     for parameter in parameters:
         if (key := parameter.name()) not in made.examples[0] or made.examples[0][key].shape != parameter.shape:
             raise ValueError(f"θ must have the key {key!r} with the shape {parameter.shape}, as the parameter has")
-    signs = {parameter.name(): (parameter.is_nonneg(), parameter.is_nonpos()) for parameter in parameters}
-    return made.replace(
-        requires={
-            f"the parameter {key!r} is declared {'not negative' if positive else 'not positive'}": _has_sign(
-                key, positive
-            )
-            for key, (positive, negative) in signs.items()
-            if positive or negative
-        }
-    )
+    return made.replace(requires=dict(_declared_sign(p) for p in parameters if p.is_nonneg() or p.is_nonpos()))
 
 
-def _has_sign(key: str, positive: bool) -> Callable[[Theta], Tensor]:
-    return lambda theta: (theta[key] >= 0 if positive else theta[key] <= 0).all()
+def _declared_sign(parameter: Any) -> tuple[str, Callable[[Theta], Tensor]]:
+    """The condition on θ in words, and its test."""
+    key, positive = parameter.name(), parameter.is_nonneg()
+    words = f"the parameter {key!r} is declared {'not negative' if positive else 'not positive'}"
+    return words, lambda theta: (theta[key] >= 0 if positive else theta[key] <= 0).all()

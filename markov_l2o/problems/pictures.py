@@ -16,6 +16,7 @@ from ..utils.errors import caller_level
 from ..utils.isolation import LOCK
 
 MAX_PIXELS = 1_000_000_000
+"""All pictures are held in memory, and so many pixels take 4 GB."""
 
 _NOT_PICTURES = {".txt", ".md", ".json", ".csv", ".xml", ".xmp", ".db", ".ini"}
 """Files that commonly lie beside pictures, and are passed over without a word."""
@@ -52,9 +53,8 @@ def _deep_levels(image: Image.Image, tags: dict[int, Any]) -> NDArray[np.float32
     if image.mode != "F":
         bits = int(np.ravel(tags.get(TiffImagePlugin.BITSPERSAMPLE, 16))[0])
         signed = np.ravel(tags.get(TiffImagePlugin.SAMPLEFORMAT, 1))[0] == _SIGNED
-        levels = (levels if signed else levels.astype(np.uint32)).astype(np.float32) / np.float32(
-            2 ** (bits - int(signed)) - 1
-        )
+        white = np.float32(2 ** (bits - int(signed)) - 1)
+        levels = (levels if signed else levels.astype(np.uint32)).astype(np.float32) / white
     return 1 - levels if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO else np.array(levels)
 
 

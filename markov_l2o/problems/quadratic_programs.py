@@ -15,8 +15,8 @@ from .linear import normal, uniform
 
 Matrix = NDArray[np.float64]
 
-TOLERANCE, T_MAX = 1e-5, 4000
-"""The step limit is OSQP's."""
+T_MAX = 4000
+"""It is OSQP's default limit."""
 
 
 class Plant(NamedTuple):
@@ -51,10 +51,8 @@ def predictive_control(plant: Plant, name: str = "predictive-control", descripti
     limited = np.isfinite(state_limits := np.tile(plant.state_limits, steps))
     quadratic = torch.from_numpy(forced.T @ weights @ forced + np.kron(np.eye(steps), plant.R))
     quadratic = (quadratic + quadratic.T) / 2  # Exactly symmetric, so that the gradient can share the loss's product.
-    cross, constant = (
-        torch.from_numpy(2 * free.T @ weights @ forced),
-        torch.from_numpy(plant.Q + free.T @ weights @ free),
-    )
+    cross = torch.from_numpy(2 * free.T @ weights @ forced)
+    constant = torch.from_numpy(plant.Q + free.T @ weights @ free)
     limits = torch.from_numpy(np.concatenate([np.tile(plant.input_limits, steps), state_limits[limited]]))
     drift, region = torch.from_numpy(np.pad(free[limited].T, [(0, 0), (steps * inputs, 0)])), torch.tensor(plant.region)
 
@@ -71,7 +69,7 @@ def predictive_control(plant: Plant, name: str = "predictive-control", descripti
             lambda theta: -limits - theta["state"] @ drift,
             lambda theta: limits - theta["state"] @ drift,
         ),
-        stop=stop.kkt_below(TOLERANCE),
+        stop=stop.kkt_below(stop.KKT_TOLERANCE),
         t_max=T_MAX,
         name=name,
         description=description or "states drawn uniformly from a box",
@@ -129,7 +127,7 @@ def equalities(dimension: int = 100, seed: int = 0) -> Problem:
             lambda theta: torch.cat([theta["b"], torch.full_like(h, -torch.inf)]),
             lambda theta: torch.cat([theta["b"], h]),
         ),
-        stop=stop.kkt_below(TOLERANCE),
+        stop=stop.kkt_below(stop.KKT_TOLERANCE),
         t_max=T_MAX,
         name="equalities",
         description=f"dimension {dimension}, class seed {seed}",
@@ -146,7 +144,7 @@ def portfolio(assets: int = 100, factors: int = 10, seed: int = 0) -> Problem:
         lambda x, theta: (x @ loadings).square().sum() + x @ (own * x - theta["returns"]),
         start=torch.full((assets,), 1 / assets, dtype=torch.float64),
         penalty=penalties.simplex(),
-        stop=stop.kkt_below(TOLERANCE),
+        stop=stop.kkt_below(stop.KKT_TOLERANCE),
         t_max=T_MAX,
         name="portfolio",
         description=f"{assets} assets, {factors} factors, class seed {seed}",

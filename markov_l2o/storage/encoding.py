@@ -46,6 +46,7 @@ def is_built_in(algorithm: Algorithm) -> bool:
 
 
 def decode(data: Any, tensors: dict[str, Tensor]) -> Any:
+    """The inverse of `encode`."""
     match data:
         case {"tensor": key}:
             return tensors[key]

@@ -23,11 +23,12 @@ from ..utils import trees
 from ..utils.isolation import seeded
 from ..utils.precision import Promote
 
-Tensors = dict[str, Tensor]
-
 _STEPS = 3
+"""Steps that are compared point by point. They are too few for rounding to grow."""
 _DRAWS, _NUMBERS_DRAWN = 1024, 2**18
+"""The draws whose mean stands for the distribution of θ, and a limit on their numbers that keeps `load` quick."""
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
+"""Relative differences that another machine's rounding can explain."""
 
 
 def facts(problem: Problem) -> dict[str, Any]:
@@ -81,7 +82,7 @@ def probe_points(problem: Problem, theta: Theta) -> Tensor:
         return starts + spreads * (1 + starts.abs()) * torch.randn(2, 4, problem.dimension)
 
 
-def behaviour(problem: Problem, theta: Theta, points: Tensor) -> Tensors:
+def behaviour(problem: Problem, theta: Theta, points: Tensor) -> dict[str, Tensor]:
     """What each part of the problem gives at the probes, under the name that a message would use."""
 
     def declared(oracle: Oracle, x: Tensor) -> Any:
@@ -115,6 +116,7 @@ def _table(problem: Problem, theta: Theta, points: Tensor, part: Callable[[Oracl
 
 
 def agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two tables of `behaviour` are equal, row by row, up to rounding."""
     return trees.same(list(ours), list(theirs), _TOLERANCES[dtype])
 
 
@@ -140,6 +142,7 @@ def stopping_boundary(kernel: Kernel, theta: Theta) -> Tensor:
 
 
 def probe_noise(kernel: Kernel) -> list[Tensor]:
+    """The η for `first_steps`."""
     return [leaf.contiguous() for leaf in kernel.noise.draw_leaves(_STEPS, 0)]
 
 

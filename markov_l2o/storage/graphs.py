@@ -11,11 +11,10 @@ from ..engine.graph import Call, Graph, Value, aten
 _OPERATIONS = frozenset(
     """
     _linalg_solve_ex _log_softmax _softmax _to_copy addmm addmv all amax amin any argmax argmin argsort bmm cat
-    cholesky_solve
-    constant_pad_nd cumprod cumsum diag_embed diagonal dot expand flip fmax fmin gather index index_put index_select
-    linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex linalg_solve_triangular linalg_vector_norm masked_fill max mean
-    min mm mv permute prod repeat reshape roll rsub scatter scatter_add select slice softplus sort split
-    split_with_sizes squeeze stack sum t to topk transpose tril triu unbind unsqueeze where
+    cholesky_solve constant_pad_nd cumprod cumsum diag_embed diagonal dot expand flip fmax fmin gather index index_put
+    index_select linalg_cholesky_ex linalg_inv_ex linalg_lu_factor_ex linalg_solve_triangular linalg_vector_norm
+    masked_fill max mean min mm mv permute prod repeat reshape roll rsub scatter scatter_add select slice softplus sort
+    split split_with_sizes squeeze stack sum t to topk transpose tril triu unbind unsqueeze where
     """.split()  # noqa: SIM905
 )
 """Besides the entrywise ones. None touches a file or draws a number. An algorithm that needs another adds it here."""
@@ -36,6 +35,7 @@ def _type(name: str) -> torch.dtype:
 
 
 def to_data(graph: Graph) -> dict[str, Any]:
+    """Lists, dicts and tensors that describe the graph."""
     numbers: dict[Value, int] = {}
 
     def plain(item: Any) -> Any:
@@ -56,6 +56,7 @@ def to_data(graph: Graph) -> dict[str, Any]:
 
 
 def from_data(data: dict[str, Any]) -> Graph:
+    """The inverse of `to_data`."""
     values = [Value(tuple(shape), _type(dtype), constant) for shape, dtype, constant in data["values"]]
 
     def rich(item: Any) -> Any:

@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from ..certificates.certificate import Certificate
+from ..certificates.drift import contradiction
 from ..engine.kernel import Kernel
 from ..interface import stop
 from ..interface.algorithm import Algorithm
 from ..interface.problem import Problem
 from ..process.blocks import Problems, run_all
-from ..solving import contradiction
 from ..utils.errors import caller_level
 from ..utils.isolation import derive
 from ..utils.reach import Reach
 
 _MOST_RUNS = 2000
+"""Enough to show a changed algorithm, and few enough to keep `load` to seconds."""
 _RESIDUAL, _AT_DECLARED_STEP = "proximal residual < ", "proximal residual at step 1/smoothness < "
 
 

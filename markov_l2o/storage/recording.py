@@ -1,7 +1,7 @@
 """A built-in algorithm as data, so that a saved solver outlives any change to its class.
 
 `init` and `step` are captured with the oracle left out: what they ask it is among a graph's outputs, and its answers
-are among the inputs. `Recorded` replays the graphs and puts the same questions, in the same order, to a real oracle.
+are among the inputs. `Recorded` replays the graphs and puts the same queries, in the same order, to a real oracle.
 """
 
 from collections import namedtuple
@@ -43,7 +43,7 @@ def _state_type(offered: tuple[str, ...]) -> Any:
 
 
 class _Listener:
-    """Stands for an oracle, and notes each question. `charge` is None for free ones, and else when they count."""
+    """Stands for an oracle, and notes each query. `charge` is None for free ones, and else when they count."""
 
     def __init__(self, oracle: Oracle, answers: Iterator[Tensor] | None, heard: list[Any], charge: Any = ()) -> None:
         self._oracle, self._answers, self._heard, self._charge = oracle, answers, heard, charge
@@ -170,8 +170,6 @@ class Recorded(Algorithm):
         return _state_type(tuple(self.program["offered"]))(*(leaves[place] for place in places.values()), rest)
 
     def _leaves(self, state: Any) -> list[Tensor]:
-        named, rest = (
-            {place: getattr(state, name) for name, place in ({"x": 0} | self.program["offered"]).items()},
-            iter(state.rest),
-        )
+        places, rest = {"x": 0} | self.program["offered"], iter(state.rest)
+        named = {place: getattr(state, name) for name, place in places.items()}
         return [named[place] if place in named else next(rest) for place in range(len(named) + len(state.rest))]

@@ -28,6 +28,7 @@ _NUDGE = 1e-6
 """It is well above rounding, even where a step works in single precision."""
 
 _LARGEST_DROP = 1e-4
+"""After the residual has fallen by this factor in one step, what is left is mostly rounding."""
 
 _STAYS, _AGREES = 1e-3, 1e-2
 """Relative differences: up to the first, the nudged run counts as staying, and above the second a run has changed."""
@@ -86,9 +87,8 @@ def record(kernel: Kernel, theta: Theta, endless: bool) -> dict[str, Any]:
             moved = {key: part * (1 + _NUDGE) if part.is_floating_point() else part for key, part in theta.items()}
             nudged = _curves(runner, moved, noise)
         stays = _within(curve, nudged, _STAYS)
-        curves[name] = torch.where(
-            stays.any(-1, keepdim=True).cumprod(1).bool() & stays & _is_resolved(curve, kernel.problem), curve, math.nan
-        ).float()
+        is_stable = stays.any(-1, keepdim=True).cumprod(1).bool() & stays & _is_resolved(curve, kernel.problem)
+        curves[name] = torch.where(is_stable, curve, math.nan).float()
     return {"program": _program(kernel), "noise": noise, "curves": curves}
 
 
@@ -105,6 +105,7 @@ def _program(kernel: Kernel) -> list[str] | None:
 
 
 def differ(kernel: Kernel, theta: Theta, saved: dict[str, Any]) -> bool:
+    """Whether the kernel's runs are not those that `record` saw."""
     if saved["program"] is not None and saved["program"] == _program(kernel):
         return False
     kernels = _kernels(kernel, "endless" in saved["curves"])

@@ -19,6 +19,7 @@ __all__ = [
     "concatenate",
     "flatten",
     "leaves",
+    "like",
     "real",
     "same",
     "stack",
@@ -53,6 +54,11 @@ def cast(tree: Tree, dtype: torch.dtype, device: torch.device | None = None) -> 
         return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
 
     return apply(convert, tree)
+
+
+def like(example: Tree, parts: Sequence[Any]) -> Tree:
+    """A tree with the structure of `example`, and with `parts` for its leaves."""
+    return unflatten(parts, flatten(example)[1])
 
 
 def take(tree: Tree, index: Any) -> Tree:

@@ -96,10 +96,8 @@ class InteriorPoint(Algorithm):
         scale = loss_scale(oracle.hessian(x), gradient, x)
         size = alpha["slack"].exp() * ((-sides.room).max().clamp_min(0) + gradient.abs().max() / scale / 4 + 0.1)
         slacks = torch.where(sides.is_open, sides.room.clamp_min(size), 1.0)
-        multipliers, none = (
-            sides.is_open * alpha["price"].exp() * scale * size**2 / slacks,
-            torch.zeros_like(sides.unit),
-        )
+        multipliers = sides.is_open * alpha["price"].exp() * scale * size**2 / slacks
+        none = torch.zeros_like(sides.unit)
         dual, one = sides.unit * (multipliers[0] - multipliers[1]), torch.ones_like(scale)
         return Interior(x, dual, none, torch.zeros_like(x), slacks, multipliers, none, scale, one, _PRIMAL_RIDGE * one)
 
@@ -113,7 +111,7 @@ class InteriorPoint(Algorithm):
         factor, failed = torch.linalg.cholesky_ex(system, upper=True)
 
         def newton(products: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-            """The changes of x, the slacks and both kinds of multipliers that aim at these slack-multiplier products."""
+            """The changes of x, the slacks and all multipliers that aim at slack·multiplier = `products`."""
             rise, pull = (products - multipliers * sides.room) * inverse_slacks, stiffness * sides.room[1]
             force = gradient + (state.equalities + pull - (signs * (multipliers + rise)).sum(0)) @ matrix
             move = -torch.cholesky_solve(force[:, None], factor, upper=True)[:, 0]
