@@ -1,4 +1,4 @@
-"""Classes of problems as users would bring them. The last six were not used in development."""
+"""Classes of problems as users would bring them. The last three were not used in development."""
 
 import pyro
 import pyro.distributions as dist
