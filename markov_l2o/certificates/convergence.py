@@ -103,6 +103,6 @@ class ConvergenceConditions(Average):
         )
         claim = share_claim(values[0], self.theorem, evidence, does)
         failures = dict(zip([*self._events(), "finishing"], map(evidence.mean, values[1:]), strict=True))
-        causes = "".join(f"; {share:.2%} fail {name}" for name, share in failures.items() if share)
+        causes = "".join(f"; {100 * share:.3g}% fail {name}" for name, share in failures.items() if share)
         details = {name: getattr(self, name) for name in ("a", "b", "radius", "tolerance", "rests")}
         return dataclasses.replace(claim, observed=claim.observed + causes, details=details | {"failures": failures})

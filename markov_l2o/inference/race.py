@@ -21,7 +21,6 @@ from .bound_model import MOST_FOR_SCORES
 from .calibration import calibrate, examples_of
 from .parameter_space import ParameterSpace
 from .prior_stages import PriorStages, Version
-from .svi import load_optimizers
 
 Variation = Callable[[Algorithm, Examples], Sequence[Algorithm]]
 
@@ -158,7 +157,6 @@ class Race:
             examples = self._examples(best, _EXAMPLES)
             spaces = [functools.partial(self._space, each, examples) for each in self.search_space.candidates(examples)]
             entrants += self._entered(spaces, first, inherits=False)
-            load_optimizers()
             self._report((attempt + 2) / (_RECALIBRATIONS + 2))
             earlier, best = best, self.stages.judged(self._ranked([best, *entrants])[0])
             solved = max(examples.solved.double().mean(), 1 - best.held.failed.double().mean())

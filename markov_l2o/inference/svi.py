@@ -8,6 +8,7 @@ import torch
 from pyro import poutine
 from pyro.optim import PyroOptim
 from torch import Tensor
+from torch.optim.adam import adam
 
 from ..process.model import ALPHA
 from ..utils import trees
@@ -53,18 +54,30 @@ class Fit(NamedTuple):
 
 
 class _ScheduledAdam(PyroOptim):
-    """Adam whose rate for each parameter, by its name, is looked up again at every step."""
+    """Adam whose rate for each parameter, by its name, is looked up again at every step.
+
+    It calls torch's functional form, since the first `torch.optim.Optimizer` of a process takes a second to make.
+    """
 
     def __init__(self, schedule: Schedule, rate: Callable[[str], float]) -> None:
-        betas = _PATHWISE_BETAS if schedule.gradient == "pathwise" else _SCORE_BETAS
-        clipping = {"clip_norm": _SHORTER_THAN_ANY_GRADIENT} if schedule.normalised else None
-        super().__init__(torch.optim.Adam, lambda name: {"lr": rate(name), "betas": betas}, clipping)
-        self._rate = rate
+        super().__init__(torch.optim.Adam, {})
+        self._rate, self._normalised = rate, schedule.normalised
+        self._betas = _PATHWISE_BETAS if schedule.gradient == "pathwise" else _SCORE_BETAS
+        self._moments: dict[Tensor, tuple[Tensor, Tensor, Tensor]] = {}
 
+    @torch.no_grad()
     def __call__(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        for parameter, optimizer in self.optim_objs.items():
-            optimizer.param_groups[0]["lr"] = self._rate(pyro.get_param_store().param_name(parameter) or "")
-        super().__call__(params, *args, **kwargs)
+        for parameter in (parameter for parameter in params if parameter.grad is not None):
+            if self._normalised:
+                torch.nn.utils.clip_grad_norm_(parameter, _SHORTER_THAN_ANY_GRADIENT)
+            if parameter not in self._moments:
+                self._moments[parameter] = torch.zeros_like(parameter), torch.zeros_like(parameter), torch.tensor(0.0)
+            first, second, steps = self._moments[parameter]
+            adam(
+                [parameter], [parameter.grad], [first], [second], [], [steps],
+                lr=self._rate(pyro.get_param_store().param_name(parameter) or ""),
+                beta1=self._betas[0], beta2=self._betas[1], eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
+            )  # fmt: skip
 
 
 def fit(
@@ -109,8 +122,3 @@ def fit(
             posterior = family.posterior(space, prior)
             parameters = trees.apply(lambda leaf: leaf.detach().clone(), family.parameters(space, posterior))
             return Fit(posterior, parameters, history)
-
-
-def load_optimizers() -> None:
-    """Torch takes a second to set up its first optimizer. That is best spent while a compiler is busy."""
-    torch.optim.SGD([torch.zeros(1)])
