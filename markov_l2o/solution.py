@@ -11,26 +11,43 @@ from torch import Tensor
 from .engine.stats import Status
 from .interface.shapes import Shapes, unflatten
 
+_WORDS = np.array([str(status) for status in Status])
 
-@dataclass(frozen=True, eq=False, repr=False)
+
+def _tensor(values: Any) -> Tensor:
+    return torch.from_numpy(np.asarray(values))
+
+
+@dataclass(eq=False, repr=False, slots=True)
 class Solution:
     """What `solve` returns: for one instance, or for a batch along the first axes of each field.
 
-    `x` is the last iterate, shaped like the start. `loss` is the loss there, with its penalty, after so many `steps`.
+    `x` is the last iterate, shaped like the start.
     `drift` is None, or says how the batch contradicts the certificate. `error` is the first exception of a run.
     `caveat` is None, or says how `start` or `max_steps` put this solve outside the certificate.
-    `codes`, `extras` and `shapes` are what the properties are read from.
+    `stats` and `shapes` are what the properties are read from. A tensor takes a good part of a small solve's time to
+    make, so those are made only when they are asked for.
     """
 
     x: Any
-    loss: Tensor
-    steps: Tensor
-    codes: Tensor
-    drift: str | None
-    error: str | None
-    caveat: str | None
-    extras: Mapping[str, Any]
+    stats: Mapping[str, Any]
     shapes: Shapes
+    caveat: str | None = None
+    drift: str | None = None
+    error: str | None = None
+
+    @property
+    def loss(self) -> Tensor:
+        """The loss at x, with its penalty."""
+        return _tensor(self.stats["loss"])
+
+    @property
+    def steps(self) -> Tensor:
+        """The steps taken."""
+        return _tensor(self.stats["steps"])
+
+    def _is(self, status: Status) -> Tensor:
+        return _tensor(self.stats["status"] == status.value)
 
     @property
     def certified(self) -> bool:
@@ -40,33 +57,33 @@ class Solution:
     @property
     def status(self) -> Any:
         """How the run ended, in words such as "solved" or "timed out"; for a batch, an array of them."""
-        words = np.array([str(status) for status in Status])[self.codes.numpy()]
-        return words if self.codes.dim() else str(words)
+        words = _WORDS[self.stats["status"]]
+        return words if words.ndim else str(words)
 
     @property
     def solved(self) -> Tensor:
         """Whether the stopping rule was met."""
-        return self.codes == Status.SOLVED
+        return self._is(Status.SOLVED)
 
     @property
     def timed_out(self) -> Tensor:
         """Whether the step limit came first."""
-        return self.codes == Status.TIMED_OUT
+        return self._is(Status.TIMED_OUT)
 
     @property
     def diverged(self) -> Tensor:
         """Whether the run met NaN or infinity, or raised. So does a curve with fewer points than parameters."""
-        return self.codes == Status.DIVERGED
+        return self._is(Status.DIVERGED)
 
     @property
     def infeasible(self) -> Tensor:
         """Whether it was proved that no point meets the constraints."""
-        return self.codes == Status.INFEASIBLE
+        return self._is(Status.INFEASIBLE)
 
     @property
     def unbounded(self) -> Tensor:
         """Whether it was proved that the loss falls without end."""
-        return self.codes == Status.UNBOUNDED
+        return self._is(Status.UNBOUNDED)
 
     @property
     def dual(self) -> Tensor:
@@ -84,9 +101,9 @@ class Solution:
         return self._extra("ray", "constraints, and an algorithm that looks for one")
 
     def _extra(self, name: str, needs: str) -> Tensor:
-        if name not in self.extras:
+        if name not in self.stats:
             raise AttributeError(f"this solution has no {name}; that needs {needs}")
-        return torch.as_tensor(self.extras[name])
+        return _tensor(self.stats[name])
 
     @property
     def covariance(self) -> Tensor:
@@ -109,10 +126,10 @@ class Solution:
         return unflatten(self._extra("at_bound", "a loss from ml.least_squares"), self.shapes)
 
     def __repr__(self) -> str:
-        if not self.codes.dim():
+        if not self.steps.dim():
             summary = f"{self.status} after {int(self.steps)} steps, with loss {float(self.loss):.6g}"
         else:
-            counts = {status: int((self.codes == status).sum()) for status in list(Status)[1:]}
+            counts = {status: int(self._is(status).sum()) for status in list(Status)[1:]}
             words = (f"{count:,} {status!s}" for status, count in counts.items() if count or status <= Status.DIVERGED)
             summary = f"{', '.join(words)}; {self.steps.double().mean():.4g} steps on average"
         return "\n".join(

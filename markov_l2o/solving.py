@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,10 +56,9 @@ class Solving:
         self._idle.append(single)
         if result is None:
             return None
-        x, loss, steps, status, extras = result
+        x, stats = result
         usual = start is None and horizon == self.problem.t_max
-        caveat = None if usual else self._caveat(start, horizon, steps, status)
-        return Solution(x, loss, steps, status, None, None, caveat, extras, self.problem.shapes)
+        return Solution(x, stats, self.problem.shapes, None if usual else self._caveat(start, horizon, stats))
 
     def _batch(self, theta: Any, seed: int, start: Any, horizon: int) -> Solution:
         kernel, example = self.kernel, self.problem.examples[0]
@@ -75,18 +75,18 @@ class Solving:
             data, points = trees.apply(lambda leaf: leaf.expand(n, *leaf.shape[1:]), (data, points))
         seeds = _own_seeds(data, seed) if self._is_random else 0
         runs = run(self.kernel, Batch(data, n, seeds, start=points, horizon=horizon), ["x"])
-        caveat, warning = self._caveat(start, horizon, runs.steps, runs.stats["status"]), None
+        if "covariance" in runs.stats:
+            runs.stats["covariance"][~runs.solved] = torch.nan
+        x = {key: part for key, part in runs.x.items() if key != AUXILIARY} if isinstance(runs.x, dict) else runs.x
+        wanted = {name: runs.stats[name] for name in ("loss", "steps", "status", *LAST_ONLY) if name in runs.stats}
+        x, wanted = trees.apply(lambda leaf: leaf.reshape((*axes, *leaf.shape[1:])), (x, wanted))
+        stats = trees.apply(Tensor.numpy, wanted)
+        caveat, warning = self._caveat(start, horizon, stats), None
         if axes and caveat is None and self.certificate is not None:
             warning = drift(self._with_data(runs), self.certificate)
         if warning:
             warnings.warn(warning, stacklevel=caller_level())
-        extras = {name: runs.stats[name] for name in LAST_ONLY if name in runs.stats}
-        if "covariance" in extras:
-            extras["covariance"][~runs.solved] = torch.nan
-        x = {key: part for key, part in runs.x.items() if key != AUXILIARY} if isinstance(runs.x, dict) else runs.x
-        fields = (x, runs.final_loss, runs.steps, runs.stats["status"]), extras
-        (x, loss, steps, status), extras = trees.apply(lambda leaf: leaf.reshape((*axes, *leaf.shape[1:])), fields)
-        return Solution(x, loss, steps, status, warning, runs.error, caveat, extras, self.problem.shapes)
+        return Solution(x, stats, self.problem.shapes, caveat, warning, runs.error)
 
     def _with_data(self, runs: Runs) -> Runs:
         """The runs less those that missing data ended at once, such as empty voxels, which learning leaves out too."""
@@ -95,14 +95,14 @@ class Solving:
             return runs
         return Runs(runs.setting, {name: runs.stats[name][~empty] for name in ("status", "steps")})
 
-    def _caveat(self, start: Any, horizon: int, steps: Tensor, status: Tensor) -> str | None:
+    def _caveat(self, start: Any, horizon: int, stats: Mapping[str, Any]) -> str | None:
         """A limit that changed no run leaves the runs that were certified."""
         t_max = self.problem.t_max
         if start is not None:
             return "The certificate does not cover this solve: it is about the problem's own start, not a given one."
-        if horizon < t_max and Status.TIMED_OUT.value in status.numpy():
+        if horizon < t_max and np.count_nonzero(stats["status"] == Status.TIMED_OUT.value):
             return f"The certificate does not cover this solve: max_steps cut it off at {horizon} of {t_max} steps."
-        if horizon > t_max and steps.numpy().max() > t_max:
+        if horizon > t_max and stats["steps"].max() > t_max:
             return f"The certificate does not cover this solve: max_steps let it go beyond {t_max} steps."
         return None
 

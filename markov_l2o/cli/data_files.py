@@ -66,9 +66,9 @@ def read(path: Path, problem: Problem, ids: Collection[str] = ()) -> tuple[dict[
 
 def _fields(solution: Solution) -> dict[str, NDArray[Any]]:
     named = {"x": solution.x}
-    if "covariance" in solution.extras:
+    if "covariance" in solution.stats:
         named |= {name: getattr(solution, name) for name in ("standard_errors", "at_bound", "undetermined")}
-    named |= {name: getattr(solution, name) for name in ("dual",) if name in solution.extras}
+    named |= {name: getattr(solution, name) for name in ("dual",) if name in solution.stats}
     named |= {name: getattr(solution, name) for name in ("loss", "steps", "solved", "status")}
     parts = {name: value if isinstance(value, dict) else {"": value} for name, value in named.items()}
     return {f"{name}.{key}" if key else name: np.asarray(part) for name in parts for key, part in parts[name].items()}

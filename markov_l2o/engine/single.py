@@ -42,9 +42,8 @@ class Single:
         reals = torch.zeros(sum(leaf.numel() for leaf in leaves if leaf.is_floating_point()), dtype=self._problem.dtype)
         parts = iter(reals.split([leaf.numel() for leaf in leaves if leaf.is_floating_point()]))
         leaves = [next(parts).view(leaf.shape) if leaf.is_floating_point() else leaf.clone() for leaf in leaves]
-        extras = [name for name in LAST_ONLY if name in kernel.layout.stats]
-        wanted = {name: kernel.layout.stats[name] for name in ("x", "loss", "steps", "status", *extras)}
-        stats = Job.empty(wanted, 1, 1, (), None).stats
+        names = ["loss", "steps", "status", *(name for name in LAST_ONLY if name in kernel.layout.stats)]
+        stats = Job.empty({name: kernel.layout.stats[name] for name in ("x", *names)}, 1, 1, (), None).stats
         self._task = native.task(range(1), [leaf[None] for leaf in leaves], stats, {})
 
         self._reals, self._start = reals.numpy(), trees.unflatten([leaf.numpy() for leaf in leaves], spec)
@@ -53,17 +52,16 @@ class Single:
         self._x = trees.apply(Tensor.numpy, self._problem.unflatten(stats["x"][0]))
         if isinstance(self._x, dict):
             self._x.pop(AUXILIARY, None)
-        self._loss, self._steps, self._status = (stats[name][0].numpy() for name in ("loss", "steps", "status"))
-        self._extras = {name: stats[name][0].numpy() for name in extras}
+        self._stats = [(name, stats[name].numpy().reshape(stats[name].shape[1:])) for name in names]
+        self._status = stats["status"].numpy().data  # A memoryview gives a plain int, and does so quickest.
+        self._given = self._start.horizon.item(), self._start.warm.item()
         # A failure needs its message, and an unsolved fit its blank covariance. The general path sees to both.
         usual = {status.value for status in Status} - {Status.DIVERGED.value}
-        self._accepted = {Status.SOLVED.value} if "covariance" in extras else usual
+        self._accepted = {Status.SOLVED.value} if "covariance" in stats else usual
         self._fixed_keys = example.theta.keys() if self._problem.prepare else None
 
-    def solve(
-        self, theta: dict[str, Any], start: Any, horizon: int
-    ) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]] | None:
-        """x, the loss, the steps, the status and any extras. None if the input is not plain or the run failed."""
+    def solve(self, theta: dict[str, Any], start: Any, horizon: int) -> tuple[Any, dict[str, NDArray[Any]]] | None:
+        """x and the other stats. None if the input is not plain or the run failed."""
         if self._fixed_keys is not None and theta.keys() != self._fixed_keys:
             return None
         for key, target in self._theta:
@@ -74,16 +72,16 @@ class Single:
         if np.count_nonzero(np.isnan(self._reals)):
             self._reals[:] = 0
             return None
-        self._start.horizon[()], self._start.warm[()] = horizon, start is not None
+        if (given := (horizon, start is not None)) != self._given:
+            self._start.horizon[()], self._start.warm[()] = self._given = given
         self._task.rewind()
         while self._task.advance():
             pass
-        if int(self._status) not in self._accepted:
+        if self._status[0] not in self._accepted:
             return None
         wrap, x = torch.from_numpy, self._x
         x = {key: wrap(part.copy()) for key, part in x.items()} if type(x) is dict else wrap(x.copy())
-        extras = self._extras and {name: values.copy() for name, values in self._extras.items()}
-        return x, wrap(self._loss.copy()), wrap(self._steps.copy()), wrap(self._status.copy()), extras
+        return x, {name: values.copy() for name, values in self._stats}
 
     def _fill_start(self, start: Any) -> bool:
         if type(self._point) is not dict:
