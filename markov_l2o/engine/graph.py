@@ -46,6 +46,10 @@ class Call(NamedTuple):
         return getattr(getattr(getattr(torch.ops, namespace), name), overload)
 
     @property
+    def writes_in_place(self) -> bool:
+        return self.op._schema.is_mutable
+
+    @property
     def operands(self) -> Iterator[Value]:
         return (item for item in flat([*self.args, *self.kwargs.values()]) if isinstance(item, Value))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..utils.transforms import is_transformed
+from ..utils.tensors import is_transformed, write_count
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Memo:
 
     def at(self, x: Tensor, rows: Tensor | None = None) -> Point:
         """A point is a tensor that has not been written to. It is kept alive, so that its identity is not reused."""
-        key = tuple((id(t), t.is_inference() or t._version) for t in (x, rows) if t is not None)
+        key = tuple((id(t), write_count(t)) for t in (x, rows) if t is not None)
         if key not in self.points or self.points[key].has_moved():
             known = {} if rows is None else {"rows": rows}
             self.points[key] = Point(x, x.clone(), torch.zeros((), dtype=x.dtype), known=known)

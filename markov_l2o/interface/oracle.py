@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..utils.errors import MistakeError
-from ..utils.transforms import is_transformed, mapped_count
+from ..utils.tensors import is_transformed, mapped_count
 from .constraints import System
 from .instances import Theta
 from .memo import Memo

@@ -22,8 +22,8 @@ _OPERATIONS = frozenset(
 
 def _checked(name: str) -> str:
     namespace, operation, _ = name.split(".")
-    op = Call(name, (), {}, (), "").op if namespace == "aten" and hasattr(aten, operation) else None
-    if op is None or op._schema.is_mutable or not (operation in _OPERATIONS or torch.Tag.pointwise in op.tags):
+    call, is_known = Call(name, (), {}, (), ""), namespace == "aten" and hasattr(aten, operation)
+    if not is_known or call.writes_in_place or not (operation in _OPERATIONS or torch.Tag.pointwise in call.op.tags):
         raise ValueError(f"a saved program may not use the operation {name}; upgrade markov_l2o")
     return name
 

@@ -1,12 +1,17 @@
-"""What torch.func's transforms, such as `vmap` and `grad`, have done to a tensor.
+"""What has been done to a tensor: writes in place, and torch.func's transforms such as `vmap` and `grad`.
 
-The public `torch.func.debug_unwrap` needs torch 2.7, so a private module of torch is asked.
+Torch's private names are asked, since the public `torch.func.debug_unwrap` needs torch 2.7.
 """
 
 import torch
 from torch import Tensor
 
 _WRAPPERS = torch._C._functorch
+
+
+def write_count(x: Tensor) -> int:
+    """It rises with each write in place. Torch does not count those to a tensor of `inference_mode`."""
+    return 0 if x.is_inference() else x._version
 
 
 def is_transformed(x: Tensor) -> bool:
