@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.sparse.linalg
+import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st

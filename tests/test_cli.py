@@ -10,24 +10,7 @@ import numpy as np
 import pytest
 
 import markov_l2o as ml
-from markov_l2o import cli
 from markov_l2o.cli import names
-
-TOYS = Path(__file__).with_name("toys.py")
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    def run(command):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(
-            sys, "argv", ["markov-l2o", *(word.replace("toys.py", str(TOYS)) for word in command.split())]
-        )
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_loads_nothing_heavy():

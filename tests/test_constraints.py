@@ -15,7 +15,7 @@ import scipy.sparse as sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import Rate, scalar
+from toys import Rate, normal, scalar
 
 import markov_l2o as ml
 from markov_l2o.algorithms import ADMM, LBFGS, ActiveSet, InteriorPoint
@@ -25,10 +25,6 @@ INF = math.inf
 INTERIOR = ml.Fixed(
     InteriorPoint(), dict(zip(["slack", "price", "power", "closeness"], torch.tensor([0.0, 0, 1, 5]), strict=True))
 )
-
-
-def normal(name, *shape):
-    return pyro.sample(name, dist.Normal(torch.zeros(shape, dtype=torch.float64), 1.0).to_event())
 
 
 def quadratic(x, theta):
@@ -126,6 +122,17 @@ def test_infeasible_states_are_proved_so_and_only_those(controller, name):
         if solution.infeasible[i]:
             v = solution.infeasibility[i].numpy() / float(solution.infeasibility[i].abs().max())
             assert np.abs(v @ a).max() < 1e-8 and v @ np.where(v > 0, upper, lower) < 0
+
+
+def test_skipping_the_branch_that_is_not_taken_changes_no_run(controller):
+    """Torch computes both the active set's step and the interior point's. C computes the second after a hand-over."""
+    cramped = ml.Fixed(ActiveSet(size=2, sweeps=4), controller.alpha)
+    theta = {"state": np.random.default_rng(2).uniform(-1.8, 1.8, (40, 12))}
+    ours, theirs = (ml.solve(controller.problem, theta, cramped, engine=engine) for engine in ("native", "torch"))
+    calls = ml.sample(controller.problem.replace(theta=theta), cramped).oracle_calls
+    assert 0 < (calls > calls.min()).sum() < 40  # Only the interior point asks for Hessians.
+    assert torch.equal(ours.steps, theirs.steps) and (ours.status == theirs.status).all() and ours.infeasible.any()
+    torch.testing.assert_close(ours.x[ours.solved], theirs.x[ours.solved], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(

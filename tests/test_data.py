@@ -9,8 +9,7 @@ import pytest
 import scipy.ndimage
 import torch
 from PIL import Image
-from test_engines import fixed_solver
-from toys import ridge, row, scalar, scalar_steps
+from toys import fixed_solver, ridge, row, scalar, scalar_steps
 
 import markov_l2o as ml
 from markov_l2o.algorithms import LBFGS, GradientDescent

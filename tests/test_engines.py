@@ -16,15 +16,14 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from toys import Coin, NoisyMomentum, Rate, Simple, ridge, row, scalar, scalar_steps
+from toys import Coin, NoisyMomentum, Rate, Simple, fixed_solver, ridge, row, scalar, scalar_steps, with_branch
 
 import markov_l2o as ml
 from markov_l2o import algorithms as a
 from markov_l2o import problems
 from markov_l2o.algorithms.catalogue import CLASSICAL, LEARNED
 from markov_l2o.engine.native import compiler
-from markov_l2o.utils.isolation import seeded
-from markov_l2o.utils.trees import cast, leaves
+from markov_l2o.utils.trees import leaves
 
 SMALL = {
     "quadratics": problems.quadratics(9),
@@ -55,17 +54,6 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def fixed_solver(problem, algorithm, **options):
-    """A solver without the work of learning."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No run met")
-        with seeded(0):
-            alpha = cast(algorithm.prior(problem), problem.dtype)
-        return ml.learn(
-            problem, ml.Fixed(algorithm, alpha) if alpha else algorithm, n_prior=0, n=20, claims=["solved"], **options
-        )
 
 
 @pytest.mark.parametrize(("problem", "algorithm"), PAIRS)
@@ -179,12 +167,6 @@ def test_a_recurrent_cell_is_compiled_and_batched():
         warnings.simplefilter("error")
         ours, theirs = (ml.sample(ridge(t_max=9), Recurrent(), 6, engine=engine) for engine in ("native", "torch"))
     torch.testing.assert_close(ours.x, theirs.x)
-
-
-def with_branch(x, theta):
-    if x[0] > -5:
-        return theta["c"] * x.square().sum() / 2
-    return x.sum()
 
 
 def with_fourier(x, theta):

@@ -7,8 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from test_engines import fixed_solver, with_branch
-from toys import Coin, ridge, scalar
+from toys import Coin, fixed_solver, ridge, scalar, with_branch
 from typer.testing import CliRunner
 
 import markov_l2o as ml

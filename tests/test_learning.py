@@ -14,17 +14,26 @@ from pyro.infer.autoguide import (
     AutoMultivariateNormal,
     AutoNormal,
 )
-from test_programs import Schedule, Timed
-from torch.distributions import constraints
-from toys import NoisyMomentum, Point, Rate, Simple, ridge, scalar, scalar_steps
+from toys import (
+    FAMILY,
+    RATES,
+    NoisyMomentum,
+    Point,
+    Rate,
+    Schedule,
+    Simple,
+    Timed,
+    own_guide,
+    ridge,
+    scalar,
+    scalar_steps,
+)
 
 import markov_l2o as ml
 from markov_l2o.inference.evaluation import Evaluator
 from markov_l2o.inference.parameter_space import ParameterSpace
 from markov_l2o.utils.isolation import seeded
 
-RATES = [0.6, 1.0, 1.5, 1.55, 1.6, 2.5]
-FAMILY = ml.guides.Finite([{"rate": rate} for rate in RATES])
 CURVATURES = torch.linspace(0.1, 1, 200).double()
 
 
@@ -133,11 +142,6 @@ def test_the_priors_density_in_latent_coordinates_integrates_to_one():
     space = ParameterSpace(scalar(), Nested())
     grid = torch.cartesian_prod(torch.arange(-3.0, 3, 0.4), torch.arange(-10.0, 11)).double()
     assert 0.4 * sum(space.log_density(z).exp() for z in grid) == pytest.approx(1, abs=1e-3)
-
-
-def own_guide(problem):
-    scale = pyro.param("scale", torch.tensor(0.3), constraint=constraints.positive)
-    pyro.sample("rate", dist.LogNormal(pyro.param("loc", torch.tensor(0.0)), scale))
 
 
 def test_a_users_guide_is_fitted_and_charged_its_exact_ratio():

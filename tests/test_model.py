@@ -6,8 +6,7 @@ import pyro
 import pytest
 import torch
 from pyro import poutine
-from test_rollout import dependent, with_a_plate
-from toys import Coin, NoisyMomentum, Rate, Simple, ridge, row, scalar, scalar_steps
+from toys import Coin, NoisyMomentum, Rate, Simple, dependent, ridge, row, scalar, scalar_steps, with_a_plate
 
 import markov_l2o as ml
 from markov_l2o import events, functionals

@@ -2,11 +2,9 @@
 
 import functools
 import itertools
-import math
 import os
 import random
 import threading
-from typing import NamedTuple
 
 import numpy as np
 import pyro
@@ -14,8 +12,7 @@ import pyro.distributions as dist
 import pytest
 import scipy.stats
 import torch
-from test_engines import fixed_solver
-from toys import Coin, NoisyMomentum, Point, Rate, Simple, ridge, row, scalar, scalar_steps
+from toys import Coin, NoisyMomentum, Point, Rate, Schedule, Simple, fixed_solver, ridge, row, scalar
 
 import markov_l2o as ml
 from markov_l2o.algorithms import FISTA, LBFGS, GradientDescent
@@ -266,24 +263,6 @@ def test_any_torch_mode_gives_the_same_results(mode, engine, tmp_path):
     assert inside == list(results()[1:]) and problem.differentiable
 
 
-class Sorter(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return torch.tensor(np.argsort(x.detach().numpy()))
-
-
-def test_a_result_from_numpy_is_not_frozen():
-    weights = torch.linspace(3, 1, 30).double()
-
-    def loss(x, theta):
-        squares = (x - theta["b"][:30]).square()
-        return (weights * squares[Sorter.apply(squares)]).sum() / 2 + x.square().sum() / 2
-
-    runs = ml.sample(ridge(loss=loss, t_max=5), GradientDescent(0.1), 4)
-    x = runs.x[3].clone().requires_grad_()
-    assert torch.autograd.grad(loss(x, row(runs.theta, 3)), x)[0].norm() == pytest.approx(runs.stats["residual"][3])
-
-
 def test_problems_solved_one_at_a_time_get_independent_noise_and_alpha():
     curvatures, solver = np.linspace(0.1, 1, 400), fixed_solver(scalar(), Coin())
     steps = torch.stack([solver.solve({"c": c}).steps for c in curvatures])
@@ -293,38 +272,6 @@ def test_problems_solved_one_at_a_time_get_independent_noise_and_alpha():
     assert solver.solve({"c": np.full(400, 0.5)}).steps.double().std() > 7
     posterior = ml.learn(scalar(t_max=1), Rate(), n_prior=0, n=20, deploy="posterior")
     assert len({round(float((1 - posterior.solve({"c": c}).x[0]) / c), 9) for c in curvatures[:20]}) == 20
-
-
-def moved_in_place(x, oracle):
-    y = x + 0
-    y -= oracle.gradient(y)
-    return y
-
-
-def moved_through_data(x, oracle):
-    y = x + 0
-    y.data -= oracle.gradient(y)
-    return y
-
-
-def moved_through_numpy(x, oracle):
-    y = x + 0
-    gradient = oracle.gradient(y)
-    y.numpy()[:] -= gradient.numpy()
-    return y
-
-
-def spoiling_the_gradient(x, oracle):
-    y = x - oracle.gradient(x)
-    oracle.gradient(y).zero_()
-    return y
-
-
-@pytest.mark.parametrize("update", [moved_in_place, moved_through_data, moved_through_numpy, spoiling_the_gradient])
-def test_a_step_in_place_gives_the_result_out_of_place(update):
-    problem = scalar(stop=ml.stop.gradient_below(1e-3))
-    ours, theirs = (ml.sample(problem, algorithm, 20) for algorithm in (Simple(update), GradientDescent(1.0)))
-    torch.testing.assert_close((ours.steps, ours.x), (theirs.steps, theirs.x))
 
 
 @pytest.mark.parametrize("source", UNIFORMS)
@@ -344,63 +291,6 @@ def test_an_algorithm_that_keeps_state_in_itself_is_refused():
 
     with pytest.raises(ValueError, match=r"calls.*keep it in the state"):
         ml.sample(scalar(), Scheduled())
-
-
-def without_grad(x):
-    with torch.no_grad():
-        return x.square().sum()
-
-
-class WrongSquare(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        context.save_for_backward(x)
-        return x.square().sum()
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient * context.saved_tensors[0]
-
-
-@pytest.mark.parametrize(
-    "hidden",
-    [
-        lambda x: 100 * x.detach().square().sum(),
-        lambda x: 1e-3 * x.data.sum(),
-        lambda x: 0.01 * x.square().sum().item(),
-        lambda x: 0.01 * np.abs(x.detach().numpy()).sum(),
-        without_grad,
-        WrongSquare.apply,
-    ],
-)
-def test_a_part_of_the_loss_that_autograd_misses_is_refused(hidden):
-    loss = ridge().loss
-    with pytest.raises(ValueError, match="gradient disagrees"):
-        ml.sample(ridge(loss=lambda x, theta: loss(x, theta) + hidden(x)), LBFGS(), 2)
-
-
-def test_a_part_that_is_hidden_only_near_the_solution_does_not_pass():
-    def problem(hide):
-        def loss(x, theta):
-            return (x - 100).square().sum() / 2 + hide((x - 90).relu().square().sum()) / 2
-
-        return scalar(stop=ml.stop.gradient_below(1e-6)).replace(loss=loss)
-
-    assert ml.sample(problem(torch.detach), GradientDescent(0.5), 1).x == pytest.approx(95)
-    with pytest.raises(ValueError, match="gradient disagrees"):
-        ml.sample(problem(lambda part: part.item()), GradientDescent(0.5), 1)
-    with pytest.raises(ValueError, match="gradient disagrees"):
-        ml.certify(problem(lambda part: part.item()).replace(stop=ml.stop.never()), GradientDescent(0.5), 2)
-
-
-def test_a_harmless_detach_is_compiled():
-    def loss(x, theta):
-        top = x.max().detach()
-        return top + (x - top).exp().sum().log() + (x - theta["b"][:30]).square().sum()
-
-    exact = ridge(loss=lambda x, theta: x.logsumexp(0) + (x - theta["b"][:30]).square().sum())
-    ours, theirs = (ml.sample(problem, LBFGS(), 5, engine="native") for problem in (ridge(loss=loss), exact))
-    assert ours.solved.all() and torch.allclose(ours.x, theirs.x, atol=1e-6)
 
 
 def test_declaring_smoothness_does_not_loosen_the_residual():
@@ -434,24 +324,6 @@ def test_weights_and_limits_in_theta_are_checked(penalty, message):
             wrong()
 
 
-class Timed(NamedTuple):
-    x: torch.Tensor
-    t: torch.Tensor
-
-
-class Schedule(ml.Algorithm):
-    """x ← update(x, t, oracle)."""
-
-    def __init__(self, update):
-        self.update = update
-
-    def init(self, alpha, oracle, x):
-        return Timed(x, x.new_ones(()))
-
-    def step(self, alpha, oracle, state, eta):
-        return Timed(self.update(state.x, state.t, oracle), state.t + 1)
-
-
 @pytest.mark.parametrize(
     ("rate", "loss", "share"),
     [
@@ -470,71 +342,6 @@ def test_only_runs_that_end_near_a_critical_point_meet_the_convergence_claim(rat
     ]
     assert claim.empirical == pytest.approx(share, abs=0.02) and claim.details["tolerance"] <= 1e-3
     assert all(words in claim.statement for words in ("up to step S", "at most 30 steps", "nothing of later steps"))
-
-
-def late_probes(x, t, oracle):
-    probes = sum(oracle.when(t > 5).loss(x + shift) for shift in range(1, 21))
-    return x - oracle.gradient(x) + 0 * probes
-
-
-def backtracking(x, t, oracle):
-    rate = 64.0
-    while oracle.loss(x - rate * oracle.gradient(x)) > oracle.loss(x) / 4:
-        rate /= 2
-    return x - rate * oracle.gradient(x)
-
-
-HALVING = scalar(lambda: {"c": pyro.sample("c", dist.Uniform(0.5, 0.5001))})
-
-
-@pytest.mark.parametrize(
-    ("update", "calls", "limit"),
-    [
-        (late_probes, 10 + 5 * 20, 50 * 21),
-        (
-            lambda x, t, oracle: x - oracle.gradient(x) + 0 * torch.vmap(oracle.loss)(x + torch.ones(7, 1)).sum(),
-            80,
-            400,
-        ),
-    ],
-)
-def test_calls_are_counted_and_their_limit_is_true(update, calls, limit):
-    certificate = ml.certify(HALVING, Schedule(update), 200, claims="oracle_calls", baseline=GradientDescent(1.0))
-    assert certificate["oracle_calls"].empirical == pytest.approx(calls)
-    assert certificate["oracle_calls"].details["range"] == [0, limit] and certificate["speed_up"].bound < 10 / calls
-
-
-@pytest.mark.parametrize(
-    "update",
-    [
-        backtracking,
-        lambda x, t, oracle: x - oracle.problem.loss(x + 1, oracle.theta) + oracle.problem.loss(x, oracle.theta),
-        lambda x, t, oracle: x - oracle.gradient(x) / torch.func.hessian(oracle.loss)(x)[0],
-    ],
-)
-def test_calls_with_no_known_limit_are_not_certified(update):
-    with pytest.raises(ValueError, match="no known limit"):
-        ml.certify(HALVING, Schedule(update), 20, claims="oracle_calls")
-
-
-def test_a_baseline_counts_the_calls_that_it_made():
-    def baseline_calls(baseline):
-        certificate = ml.certify(HALVING, GradientDescent(1.0), 20, claims="solved", baseline=baseline)
-        return certificate["speed_up"].details["baseline_calls"]
-
-    assert (
-        baseline_calls(Schedule(backtracking))
-        == ml.functionals.oracle_calls(ml.sample(HALVING, Schedule(backtracking), 5)).mean()
-    )
-    assert baseline_calls(Schedule(lambda x, t, oracle: math.inf * oracle.gradient(x))) == 1
-
-
-def test_a_loss_that_runs_as_written_still_has_a_limit_on_calls():
-    problem = HALVING.replace(loss=lambda x, theta: theta["c"] * x.square().sum() / 2 if x[0] > -5 else x.sum())
-    claim = ml.certify(problem, GradientDescent(1.0), 10, claims="oracle_calls")["oracle_calls"]
-    assert claim.details["range"] == [0, 50] and claim.empirical == pytest.approx(
-        float(scalar_steps(torch.tensor(0.5)))
-    )
 
 
 @pytest.mark.parametrize("shared", ["tensor", "name", "module"])

@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_engines import fixed_solver
-from toys import Coin, ridge, scalar
+from toys import Coin, fixed_solver, ridge, scalar
 from typer.testing import CliRunner
 
 import markov_l2o as ml

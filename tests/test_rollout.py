@@ -9,7 +9,19 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toys import COIN_MEAN, SCALAR_MEAN, SCALAR_TIMEOUTS, Coin, NoisyMomentum, Simple, ridge, scalar, scalar_steps
+from toys import (
+    COIN_MEAN,
+    SCALAR_MEAN,
+    SCALAR_TIMEOUTS,
+    Coin,
+    NoisyMomentum,
+    Simple,
+    dependent,
+    ridge,
+    scalar,
+    scalar_steps,
+    with_a_plate,
+)
 
 import markov_l2o as ml
 from markov_l2o.algorithms import FISTA, LBFGS, GradientDescent, QuasiNewton
@@ -97,18 +109,6 @@ def test_a_gradient_free_method_runs_on_a_numpy_loss():
 def normalised():
     b = pyro.sample("b", dist.Normal(torch.zeros(3), 1.0).to_event(1))
     return {"c": (torch.eye(3) @ b / b.norm()).square().sum() / 2, "u": b[0]}
-
-
-def dependent():
-    low = pyro.sample("low", dist.Uniform(0.0, 100.0))
-    value = pyro.sample("value", dist.Uniform(low, low + 1))
-    return {"c": ((value >= low) & (value <= low + 1)) / 2, "u": value}
-
-
-def with_a_plate():
-    with pyro.plate("parts", 4):
-        parts = pyro.sample("parts_value", dist.Normal(0.0, 1.0))
-    return {"c": torch.tensor(len(parts) / 8), "u": parts.sum()}
 
 
 GENERATOR = np.random.default_rng(0)

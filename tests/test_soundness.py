@@ -15,7 +15,7 @@ from markov_l2o import bounds
 from markov_l2o.algorithms import GradientDescent, Safeguard
 from markov_l2o.certificates.data_split import split
 from markov_l2o.certificates.methods import ContinuousPosterior, OneDraw
-from markov_l2o.interface.algorithm import Seen
+from markov_l2o.interface.seen import Seen
 
 CURVATURES = torch.rand(300, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 0.9 + 0.1
 

@@ -4,19 +4,14 @@ import itertools
 import time
 
 import numpy as np
-import pyro
 import pyro.distributions as dist
 import pytest
 import scipy.stats
 import torch
-from toys import Point, Rate, Simple, ridge, scalar, scalar_steps
+from toys import Point, Rate, Simple, normal, ridge, scalar, scalar_steps
 
 import markov_l2o as ml
 from markov_l2o.inference import learner, slowness
-
-
-def normal(name, size):
-    return pyro.sample(name, dist.Normal(torch.zeros(size, dtype=torch.float64), 1.0).to_event(1))
 
 
 def test_the_default_certificate_is_tight_and_has_a_safe_budget(ridge_solver):

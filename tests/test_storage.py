@@ -7,10 +7,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from test_engines import fixed_solver
-from test_learning import FAMILY, own_guide
-from test_programs import Schedule
-from toys import NoisyMomentum, Rate, ridge, scalar
+from toys import FAMILY, NoisyMomentum, Rate, Schedule, fixed_solver, own_guide, ridge, scalar
 
 import markov_l2o as ml
 from markov_l2o.algorithms.catalogue import LEARNED

@@ -4,7 +4,6 @@ import csv
 
 import numpy as np
 import pytest
-from test_cli import run  # noqa: F401
 
 import markov_l2o as ml
 from markov_l2o.cli import tables
@@ -65,7 +64,7 @@ def test_other_encodings_are_named(tmp_path):
         read(tmp_path, CLEAN, encoding="utf-16")
 
 
-def test_the_command_line_fits_tables_and_arrays(run, tmp_path):  # noqa: F811
+def test_the_command_line_fits_tables_and_arrays(run, tmp_path):
     problem = ml.problems.diffusion()
     truth = ml.solve(problem, theta := {"y": np.stack([example["y"] for example in problem.examples[:2]])})
     rows = [

@@ -15,7 +15,8 @@ import markov_l2o as ml
 from markov_l2o.api import certify, learn
 from markov_l2o.certificates import data_split, issuing, methods, questions
 from markov_l2o.engine import draws, dry_run, rollout, sampler, stats
-from markov_l2o.interface.algorithm import Algorithm, Seen
+from markov_l2o.interface.algorithm import Algorithm
+from markov_l2o.interface.seen import Seen
 from markov_l2o.process import blocks, events, functionals
 
 

@@ -1,14 +1,18 @@
-"""Small problems and algorithms whose behaviour is known in closed form."""
+"""Small problems and algorithms whose behaviour is known in closed form, and what else several tests share."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 import markov_l2o as ml
+from markov_l2o.utils.isolation import seeded
+from markov_l2o.utils.trees import cast
 
 SCALAR_MEAN, SCALAR_TIMEOUTS, COIN_MEAN = 13.88369551393, 0.03226267782658, 9.948462247927
 
@@ -112,3 +116,65 @@ class NoisyMomentum(ml.Algorithm):
     def step(self, alpha, oracle, state, eta):
         velocity = alpha["beta"] * state.velocity - alpha["rate"] * oracle.gradient(state.x) * (1 + 0.1 * eta)
         return Moving(state.x + velocity, velocity)
+
+
+def fixed_solver(problem, algorithm, **options):
+    """A solver without the work of learning."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No run met")
+        with seeded(0):
+            alpha = cast(algorithm.prior(problem), problem.dtype)
+        return ml.learn(
+            problem, ml.Fixed(algorithm, alpha) if alpha else algorithm, n_prior=0, n=20, claims=["solved"], **options
+        )
+
+
+def with_branch(x, theta):
+    if x[0] > -5:
+        return theta["c"] * x.square().sum() / 2
+    return x.sum()
+
+
+class Timed(NamedTuple):
+    x: torch.Tensor
+    t: torch.Tensor
+
+
+class Schedule(ml.Algorithm):
+    """x ← update(x, t, oracle)."""
+
+    def __init__(self, update):
+        self.update = update
+
+    def init(self, alpha, oracle, x):
+        return Timed(x, x.new_ones(()))
+
+    def step(self, alpha, oracle, state, eta):
+        return Timed(self.update(state.x, state.t, oracle), state.t + 1)
+
+
+def dependent():
+    low = pyro.sample("low", dist.Uniform(0.0, 100.0))
+    value = pyro.sample("value", dist.Uniform(low, low + 1))
+    return {"c": ((value >= low) & (value <= low + 1)) / 2, "u": value}
+
+
+def with_a_plate():
+    with pyro.plate("parts", 4):
+        parts = pyro.sample("parts_value", dist.Normal(0.0, 1.0))
+    return {"c": torch.tensor(len(parts) / 8), "u": parts.sum()}
+
+
+RATES = [0.6, 1.0, 1.5, 1.55, 1.6, 2.5]
+
+
+FAMILY = ml.guides.Finite([{"rate": rate} for rate in RATES])
+
+
+def own_guide(problem):
+    scale = pyro.param("scale", torch.tensor(0.3), constraint=constraints.positive)
+    pyro.sample("rate", dist.LogNormal(pyro.param("loc", torch.tensor(0.0)), scale))
+
+
+def normal(name, *shape):
+    return pyro.sample(name, dist.Normal(torch.zeros(shape, dtype=torch.float64), 1.0).to_event())
