@@ -34,7 +34,7 @@ def benchmark(name):
     classical, means = baselines.classical_steps(problem, baselines.tuned(problem), fresh, seed=100)
     against = ", ".join(f"{method} {steps:.0f}" for method, steps in sorted(means.items(), key=lambda item: item[1]))
     solver = ml.learn(problem, n_prior=entry.n_prior, n=entry.n, claims=CLAIMS)
-    runs, certificate = ml.sample(problem, solver, fresh, seed=100, keep=["residual"]), solver.certificate
+    runs, certificate = ml.sample(problem, solver, 20 * fresh, seed=100, keep=["residual"]), solver.certificate
     bounds = [outwards(certificate[claim].bound, upper=claim in ("stopping_time", "rate")) for claim in CLAIMS]
     ratio, papers = gap_ratio(certificate)
     row(name, entry.n, *bounds, float(runs.stopping_time.mean()), against, papers, ratio)
