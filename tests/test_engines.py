@@ -230,8 +230,16 @@ def test_a_large_state_runs_on_a_small_stack():
     assert solver.engine == "native" and results[0].solved
 
 
+@pytest.fixture
+def terminal():
+    """A shell's background job ignores Ctrl-C, and so does Python in it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("instances", [(), (64,)])
-def test_ctrl_c_stops_endless_runs(instances):
+def test_ctrl_c_stops_endless_runs(instances, terminal):
     solver = fixed_solver(scalar(start=torch.ones(50_000), stop=ml.stop.loss_below(1e-3)), a.GradientDescent(1.0))
     before = threading.active_count()
     (timer := threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT])).start()
