@@ -5,7 +5,7 @@ are among the inputs. `Recorded` replays the graphs and puts the same queries, i
 """
 
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -26,6 +26,7 @@ from ..utils import trees
 from ..utils.digests import digest
 from ..utils.isolation import seeded
 from ..utils.precision import Promote
+from ..utils.reach import Constants
 from . import graphs
 
 _ASKED: dict[str, Callable[..., Any]] = {
@@ -103,7 +104,7 @@ def record(problem: Problem, space: ParameterSpace, alpha: Alpha) -> dict[str, A
     """The program of the space's algorithm, for an α like this one."""
     algorithm = space.algorithm
     if isinstance(algorithm, Recorded):
-        return algorithm.program
+        return dict(algorithm.program)
     with seeded(0), pyro.validation_enabled(False):
         x = problem.initial_point(problem.examples[0])
         eta = algorithm.noise(problem, x)
@@ -130,10 +131,13 @@ class Recorded(Algorithm):
 
     program: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "program", Constants(self.program))
+
     @cached_property
-    def _graphs(self) -> dict[str, Graph]:
+    def _graphs(self) -> Mapping[str, Graph]:
         methods = {name: graphs.from_data(self.program[name]["graph"]) for name in ("init", "step")}
-        return methods | {"prior": graphs.from_data(self.program["prior"])}
+        return Constants(methods, prior=graphs.from_data(self.program["prior"]))
 
     def label(self) -> str:
         return str(self.program["label"])

@@ -89,6 +89,10 @@ def _identifiers(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+class Constants(dict[str, Any]):
+    """Data of ours that never changes and holds no code or generator. `Reach` spends no time on looking into it."""
+
+
 class Reach:
     """Everything that the `roots` can reach, but for objects of the types that it is `ignoring`.
 
@@ -98,7 +102,7 @@ class Reach:
 
     def __init__(self, *roots: Any, ignoring: tuple[type, ...] = (), every_attribute: bool = False) -> None:
         self._every_attribute = every_attribute
-        self._ignored = (logging.Logger, contextlib.ContextDecorator, *ignoring)
+        self._ignored = (Constants, logging.Logger, contextlib.ContextDecorator, *ignoring)
         self.generators: dict[str, Any] = {}
         self.iterators: list[str] = []
         self.opaque = False
