@@ -171,6 +171,7 @@ def budget(runs: Runs, certificate: Certificate | None = None, *, ax: Axes | Non
         ylim=(0, 1.03),
         xlim=(0, None),
     )
+    ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     ax.legend(fontsize="small", loc="lower right")
     return ax
