@@ -1,3 +1,4 @@
+import gc
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from markov_l2o import cli
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(20_000)  # At Python's 700, collecting garbage takes 4% of the tests' time.
 
 
 @pytest.fixture(scope="session")
