@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -85,6 +86,16 @@ def test_the_c_takes_the_solvers_steps(problem, algorithm, flags, tmp_path):
         x, torch.cat([part.flatten(1) for part in leaves(expected.x)], 1).double(), rtol=1e-3, atol=1e-3
     )
     assert json.loads((tmp_path / "certificate.json").read_text()) == solver.certificate.to_dict()
+
+
+@pytest.mark.parametrize(
+    "target", [["x86_64-linux-gnu", "-mcpu=x86_64_v3"], ["aarch64-linux-gnu"]], ids=["AVX2", "Arm"]
+)
+def test_clang_builds_it_without_a_warning(target, tmp_path):
+    fixed_solver(problems.lasso(13, 11), a.FISTA()).export(tmp_path, name="mine")
+    command = [sys.executable, "-m", "ziglang", "cc", *STRICT, "-O2", "-target", *target, "-c", "mine.c"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_statuses_and_text_that_would_break_a_comment(tmp_path):

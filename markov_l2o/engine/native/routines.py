@@ -46,7 +46,7 @@ _BODIES = {
             FOR(i, 0, $n - $n % 8, 8) EACH(8) sums[l] += a[i + l] > level ? a[i + l] : 0;
             FOR(i, $n - $n % 8, $n, 1) total += a[i] > level ? a[i] : 0;
             FOR(i, 0, $n, 1) kept += a[i] > level;
-            EACH(8) total += sums[l];
+            FOR(l, 0, 8, 1) total += sums[l];
             if (!(total / kept > level)) break;
             level = total / kept;
         }

@@ -21,17 +21,24 @@ from .program import Program
 _MACROS = """\
 #define FOR(i, start, stop, step) for (int64_t i = (start); i < (stop); i += (step))
 #if defined(__clang__)
-#define SAFE _Pragma("clang loop vectorize(assume_safety)")
-#define EACH(n) _Pragma("clang loop unroll(disable)") FOR(l, 0, n, 1)
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define PRAGMA(text) _Pragma(#text)
+#define SAFE PRAGMA(clang loop vectorize(assume_safety))
+#define EACH(n) PRAGMA(clang loop vectorize_width(n) unroll(disable)) FOR(l, 0, n, 1)
 #else
 #define SAFE
 #define EACH(n) FOR(l, 0, n, 1)
 #endif
-#if defined(__GNUC__)
+#if defined(__clang__)
+#define APART static __attribute__((noinline, min_vector_width(512)))
+#elif defined(__GNUC__)
 #define APART static __attribute__((noinline))
 #else
 #define APART static
 #endif
+"""
+"""EACH runs over the lanes of one vector. Unless it is told their number, Clang takes two to three times as long over a
+product on a processor that prefers narrower vectors. The hint lets it reorder a sum across lanes, so EACH holds none.
 """
 
 ABREAST = 8
