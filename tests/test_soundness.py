@@ -93,7 +93,8 @@ def test_any_edit_gets_new_problems(edit):
             ml.certify(problem or scalar(), algorithm or weighted(0.5, 0.5), 20, claims=claims, **options)
         return set(seen)
 
-    assert problems() == problems() and problems().isdisjoint(problems(**EDITS[edit]))
+    unedited = problems()
+    assert problems() == unedited and unedited.isdisjoint(problems(**EDITS[edit]))
 
 
 def test_a_program_that_is_edited_between_calls_is_read_again():
