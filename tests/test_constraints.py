@@ -20,6 +20,7 @@ from toys import Rate, normal, scalar
 import markov_l2o as ml
 from markov_l2o.algorithms import ADMM, LBFGS, ActiveSet, InteriorPoint
 from markov_l2o.constraints import linear
+from markov_l2o.engine.native import branches, source
 
 INF = math.inf
 INTERIOR = ml.Fixed(
@@ -124,15 +125,16 @@ def test_infeasible_states_are_proved_so_and_only_those(controller, name):
             assert np.abs(v @ a).max() < 1e-8 and v @ np.where(v > 0, upper, lower) < 0
 
 
-def test_skipping_the_branch_that_is_not_taken_changes_no_run(controller):
-    """Torch computes both the active set's step and the interior point's. C computes the second after a hand-over."""
+def test_skipping_the_branch_that_is_not_taken_changes_no_run(controller, monkeypatch):
+    """A step is the active set's or, after a hand-over, the interior point's. Without guards, C computes both."""
     cramped = ml.Fixed(ActiveSet(size=2, sweeps=4), controller.alpha)
-    theta = {"state": np.random.default_rng(2).uniform(-1.8, 1.8, (40, 12))}
-    ours, theirs = (ml.solve(controller.problem, theta, cramped, engine=engine) for engine in ("native", "torch"))
-    calls = ml.sample(controller.problem.replace(theta=theta), cramped).oracle_calls
-    assert 0 < (calls > calls.min()).sum() < 40  # Only the interior point asks for Hessians.
-    assert torch.equal(ours.steps, theirs.steps) and (ours.status == theirs.status).all() and ours.infeasible.any()
-    torch.testing.assert_close(ours.x[ours.solved], theirs.x[ours.solved], rtol=0, atol=1e-6)
+    problem = controller.problem.replace(theta={"state": np.random.default_rng(2).uniform(-1.8, 1.8, (40, 12))})
+    skipping, dropped = ml.sample(problem, cramped, engine="native"), []
+    monkeypatch.setattr(source, "guards", lambda results: dropped.extend(branches.guards(results)) or {})
+    both = ml.sample(problem, cramped, engine="native")
+    calls = skipping.oracle_calls  # Only the interior point asks for Hessians.
+    assert dropped and 0 < (calls > calls.min()).sum() < 40 and skipping.infeasible.any()
+    torch.testing.assert_close(skipping.stats, both.stats, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
